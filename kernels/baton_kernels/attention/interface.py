@@ -1,0 +1,36 @@
+"""Attention over the paged cache in one-key-head form, and dense attention over decompressed heads.
+
+A back end is built as `Backend(spec, workspace)`. It reserves its scratch there, or raises `UnsupportedError`.
+"""
+
+from typing import Protocol
+
+import torch
+
+from baton_kernels.batch import Batch
+from baton_kernels.layout import LayerCache
+
+
+class PagedAttention(Protocol):
+    """A decode back end gets batches without spans, and can be captured. A prefill back end gets spans alone."""
+
+    name: str
+
+    def __call__(self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None) -> torch.Tensor:
+        """Attend with `q` [tokens, heads, key_dim], and return [tokens, heads, latent_dim] in the same dtype.
+
+        `slots` (int32 [tokens, top_k]) are rows of `cache.latents` within each token's own context, with -1
+        anywhere for none. None means the whole causal context. A token with nothing to attend to gets zeros.
+        `q` may be strided in its first two dimensions.
+        """
+
+
+class RaggedAttention(Protocol):
+    name: str
+
+    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Causal attention within each span, returning [tokens, heads, v_dim].
+
+        `q` is [tokens, heads, qk_dim]. `k` [keys, heads, qk_dim] and `v` [keys, heads, v_dim] hold the spans'
+        contexts one after the other. All may be strided in their first two dimensions.
+        """

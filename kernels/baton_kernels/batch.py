@@ -1,0 +1,45 @@
+"""Which tokens a step computes, as the kernels see them."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. The last of them stands at position `context - 1`."""
+
+    sequence: int  # row of the block tables
+    count: int
+    context: int
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A step's tokens: decode tokens first, then the tokens of each prefill span in order.
+
+    A token attends to its own position and the earlier ones of its sequence. Decode tokens are described by the
+    tensors alone, so that a captured graph can be replayed with new values, and several may share a sequence.
+    """
+
+    positions: torch.Tensor  # int32 [tokens]; -1 marks a padding token, which writes and reads nothing
+    sequences: torch.Tensor  # int32 [tokens]: each token's row of the block tables
+    max_context: int  # no position reaches this
+    spans: tuple[Span, ...] = ()
+    _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def decode_tokens(self) -> int:
+        return len(self) - sum(span.count for span in self.spans)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Work that every layer of the step would repeat, such as a plan or an index, done on first use."""
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]

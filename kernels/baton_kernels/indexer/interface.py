@@ -1,0 +1,31 @@
+"""The indexer: score every earlier token against each query, and keep the best.
+
+A back end is built as `Backend(spec, workspace)`. It reserves its scratch there, or raises `UnsupportedError`.
+"""
+
+from typing import Protocol
+
+import torch
+
+from baton_kernels.batch import Batch
+from baton_kernels.cache.interface import Rope
+from baton_kernels.layout import LayerCache
+
+
+class Indexer(Protocol):
+    name: str
+
+    def prepare(
+        self, q: torch.Tensor, weights: torch.Tensor, rope: Rope | None, batch: Batch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Rotate the first values of `q` [tokens, index_heads, index_dim], and quantise it if the keys are.
+
+        Returns the queries, and `weights` [tokens, index_heads] in float32 with each query's scale folded in.
+        """
+
+    def select(self, q: torch.Tensor, weights: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.Tensor:
+        """The causal top-k of sum over h of weights[t, h] * relu(q[t, h] . key[s]), from what `prepare` returned.
+
+        Returns int32 [tokens, top_k] slots of `cache.latents`, padded at the end with -1. Among equal scores the
+        earlier position wins. The batch holds decode tokens alone (and can be captured) or spans alone.
+        """

@@ -1,0 +1,44 @@
+"""What a back end is told once, at start-up, and how it declines."""
+
+from dataclasses import dataclass
+
+import torch
+
+from baton_kernels.layout import CacheLayout
+
+
+class UnsupportedError(Exception):
+    """A back end cannot serve this shape or card. The message names which."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest step that a worker will run."""
+
+    tokens: int
+    sequences: int
+    context: int
+    logits_bytes: int  # indexer scores held at one time
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    device: torch.device
+    layout: CacheLayout
+    limits: Limits
+    heads: int  # on this rank
+    scale: float
+    qk_dim: int  # of a decompressed head, for the dense route
+    v_dim: int
+    top_k: int  # 0 for a model without an indexer
+    index_heads: int
+
+    @property
+    def dense_context(self) -> int:
+        """The longest context that takes the dense ragged route."""
+        return min(self.top_k or 2048, self.limits.context)
+
+    @property
+    def dense_keys(self) -> int:
+        """The most keys that one ragged call is given."""
+        return max(self.limits.tokens, 2 * self.dense_context)

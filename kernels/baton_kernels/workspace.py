@@ -1,0 +1,50 @@
+"""The one scratch arena of a worker."""
+
+import math
+
+import torch
+
+ALIGNMENT = 256
+COUNTERS = 1 << 16
+
+Request = tuple[tuple[int, ...], torch.dtype]
+
+
+def _aligned_bytes(request: Request) -> int:
+    shape, dtype = request
+    return -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+
+
+class Workspace:
+    """Back ends reserve their worst case when they are built, and the worker then locks the arena.
+
+    Captured graphs hold its address, so it must not move afterwards.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.size = 0
+        self._arena: torch.Tensor | None = None
+        # For blocks of one launch to count each other. Zero between launches: a kernel resets what it used.
+        self.counters = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
+
+    def reserve(self, caller: str, *requests: Request) -> None:
+        needed = sum(map(_aligned_bytes, requests))
+        if self._arena is not None and needed > self.size:
+            raise RuntimeError(f"{caller} needs {needed} bytes of the workspace, which is locked at {self.size}")
+        self.size = max(self.size, needed)
+
+    def lock(self) -> None:
+        if self._arena is None:
+            self._arena = torch.empty(self.size, dtype=torch.uint8, device=self.device)
+
+    def take(self, caller: str, *requests: Request) -> list[torch.Tensor]:
+        """Uninitialised tensors that lie side by side, and are the caller's until the next `take`."""
+        if self._arena is None:
+            raise RuntimeError(f"{caller} used the workspace before it was locked")
+        self.reserve(caller, *requests)
+        views, start = [], 0
+        for shape, dtype in requests:
+            views.append(self._arena[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
+            start += _aligned_bytes((shape, dtype))
+        return views

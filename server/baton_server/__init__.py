@@ -1,0 +1,1 @@
+"""The router, the launcher and the `baton` command."""

@@ -1,0 +1,1 @@
+"""Prefill and decode workers, and the cache that they share."""
