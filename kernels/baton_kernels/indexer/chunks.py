@@ -1,0 +1,62 @@
+"""Cutting a prefill step so that the indexer's keys and scores fit their buffers. Plain integers, no tensors."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from baton_kernels.batch import Span
+
+SCORE_BYTES = 4
+ROW_ALIGNMENT = 256  # kernels write a row of scores in whole blocks of keys
+
+
+class Tile(NamedTuple):
+    """Consecutive query rows whose scores are held at one time, as float32 [count, width]."""
+
+    start: int  # counted from the first token of the first span
+    count: int
+    width: int
+    pieces: tuple["Span", ...]  # the same rows, as parts of their spans
+
+
+def row_width(context: int) -> int:
+    return -(-context // ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+
+def pack(lengths: Sequence[int], capacity: int) -> list[range]:
+    """Group consecutive requests so that each group's keys fit `capacity`. A larger request stands alone."""
+    chunks, first, used = [], 0, 0
+    for index, length in enumerate(lengths):
+        if index > first and used + length > capacity:
+            chunks.append(range(first, index))
+            first, used = index, 0
+        used += length
+    return [*chunks, range(first, len(lengths))] if lengths else []
+
+
+def tile(spans: Sequence["Span"], logits_bytes: int) -> list[Tile]:
+    """Cover the spans' query rows, in order, with tiles that fit `logits_bytes`. A tile has at least one row."""
+    tiles: list[Tile] = []
+    start = 0
+    for span in spans:
+        left = span.count
+        while left:
+            last = tiles[-1] if tiles else Tile(start, 0, 0, ())
+            room = logits_bytes // (SCORE_BYTES * max(last.width, row_width(span.context))) - last.count
+            if room <= 0 or not tiles:
+                last = Tile(start, 0, 0, ())
+                tiles.append(last)
+                room = max(1, logits_bytes // (SCORE_BYTES * row_width(span.context)))
+            count = min(left, room)
+            left -= count
+            start += count
+            piece = span._replace(count=count, context=span.context - left)
+            width = max(last.width, row_width(piece.context))
+            tiles[-1] = Tile(last.start, last.count + count, width, (*last.pieces, piece))
+    return tiles
+
+
+def most_scores(rows: int, context: int, logits_bytes: int) -> int:
+    """The most scores in any tile of a step with at most `rows` rows and `context` keys: what to reserve."""
+    width = row_width(context)
+    return max(width, min(rows * width, logits_bytes // SCORE_BYTES))
