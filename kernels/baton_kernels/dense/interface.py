@@ -1,7 +1,7 @@
 """The matrix products, norms and experts around attention. Every operation can be captured in a graph."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -13,6 +13,7 @@ class Weight(NamedTuple):
 
     values: torch.Tensor  # e4m3 if there are scales
     scales: torch.Tensor | None = None  # float32, one multiplier for each 128 x 128 block; the last may be partial
+    packed: Any = None  # a back end's own form, beside which `values` may keep only its shape
 
 
 @dataclass(frozen=True)

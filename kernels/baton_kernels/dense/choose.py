@@ -1,0 +1,10 @@
+"""Which dense operations a device gets."""
+
+import torch
+
+from baton_kernels.dense.interface import DenseOps
+from baton_kernels.dense.reference import TorchDense
+
+
+def choose_dense(device: torch.device) -> DenseOps:
+    return TorchDense()

@@ -1,0 +1,105 @@
+"""The dense operations in plain torch: the CPU path, and the oracle of the GPU's.
+
+On the CPU a row's result is the same to the bit whatever other rows share its batch. A seeded request needs that to
+give one text, because an fp8 cache turns a difference in the last bit into a different stored value.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from baton_kernels.dense.interface import WEIGHT_BLOCK, Experts, Routing, Weight
+
+# A BLAS picks its kernel, and so the order of each sum, by the number of rows. It is only ever shown this many.
+BLAS_ROWS = 16
+# fbgemm sums blocks of one or two rows in another order, and never cuts one from a multiple of this many rows.
+FBGEMM_ROWS = 3
+# Weights are held in float16 only if that moves them by less than float32's own rounding would.
+HALF_TOLERANCE = 2.0**-25
+
+
+def dequantize(weight: Weight) -> torch.Tensor:
+    """The float32 values of a weight that has not been packed."""
+    values = weight.values.float()
+    if weight.scales is None:
+        return values
+    scales = weight.scales.repeat_interleave(WEIGHT_BLOCK, -2).repeat_interleave(WEIGHT_BLOCK, -1)
+    return values * scales[..., : values.shape[-2], : values.shape[-1]]
+
+
+def _pad_rows(x: torch.Tensor, multiple: int) -> torch.Tensor:
+    return F.pad(x.float(), (0, 0, 0, -len(x) % multiple))
+
+
+def _sigmoid(x: torch.Tensor) -> torch.Tensor:
+    """torch's own sigmoid and silu round differently in the scalar tail of a vectorised loop. Its exp does not."""
+    return x.neg().exp_().add_(1).reciprocal_()
+
+
+def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """Indices of each row's largest scores. The earlier one wins a tie."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+def _one_expert(stack: Weight, index: int) -> Weight:
+    return Weight(stack.values[index], None if stack.scales is None else stack.scales[index])
+
+
+class TorchDense:
+    name = "torch"
+
+    def pack(self, weight: Weight) -> Weight:
+        """Decoding is bound by reading the weights, and fbgemm reads them at half width but computes in float32."""
+        values = weight.values
+        if not values.is_cpu or values.dim() != 2 or "fbgemm" not in torch.backends.quantized.supported_engines:
+            return weight
+        exact = dequantize(weight).contiguous()
+        if not torch.dist(exact.half().float(), exact) <= HALF_TOLERANCE * exact.norm():
+            return weight
+        return Weight(values.to("meta"), packed=torch.ops.quantized.linear_prepack_fp16(exact, None))
+
+    def linear(self, x: torch.Tensor, weight: Weight) -> torch.Tensor:
+        if not len(x):
+            return x.new_empty(0, len(weight.values))
+        if weight.packed is not None:
+            out = torch.ops.quantized.linear_dynamic_fp16(_pad_rows(x, FBGEMM_ROWS), weight.packed)
+        else:
+            values = dequantize(weight)
+            out = torch.cat([F.linear(rows, values) for rows in _pad_rows(x, BLAS_ROWS).split(BLAS_ROWS)])
+        return out[: len(x)].to(x.dtype)
+
+    def mlp(self, x: torch.Tensor, gate_up: Weight, down: Weight) -> torch.Tensor:
+        gate, up = self.linear(x, gate_up).float().chunk(2, dim=-1)
+        return self.linear(_sigmoid(gate).mul_(gate).mul_(up).to(x.dtype), down)
+
+    def rms_norm(
+        self, x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        rows = (x if residual is None else residual.add_(x)).float()
+        return (rows * rows.square().mean(-1, keepdim=True).add_(eps).rsqrt_()).mul_(weight).to(x.dtype)
+
+    def route(
+        self, x: torch.Tensor, gate: torch.Tensor, bias: torch.Tensor | None, routing: Routing
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = self.linear(x.float(), Weight(gate))
+        scores = _sigmoid(logits) if routing.sigmoid else logits.softmax(-1)
+        choice = scores if bias is None else scores + bias
+        if routing.kept_groups < routing.groups:
+            grouped = choice.unflatten(-1, (routing.groups, -1))
+            group_scores = grouped.topk(routing.group_top).values.sum(-1)
+            dropped = torch.ones_like(group_scores, dtype=torch.bool)
+            dropped.scatter_(1, _best(group_scores, routing.kept_groups), False)
+            choice = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+        ids = _best(choice, routing.top_k)
+        weights = scores.gather(1, ids)
+        if routing.normalise:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return ids.int(), weights * routing.scale
+
+    def experts(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: Experts) -> torch.Tensor:
+        out = torch.zeros_like(x, dtype=torch.float32)
+        local = ids - experts.first
+        for index in local[(local >= 0) & (local < len(experts.down.values))].unique().tolist():
+            tokens, ranks = (local == index).nonzero(as_tuple=True)
+            y = self.mlp(x[tokens], _one_expert(experts.gate_up, index), _one_expert(experts.down, index))
+            out[tokens] += y * weights[tokens, ranks, None]
+        return out.to(x.dtype)

@@ -1,0 +1,10 @@
+"""Which sampler a device gets."""
+
+import torch
+
+from baton_kernels.sampling.interface import Sampler
+from baton_kernels.sampling.reference import TorchSampler
+
+
+def choose_sampler(device: torch.device) -> Sampler:
+    return TorchSampler()

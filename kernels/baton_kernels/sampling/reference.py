@@ -1,0 +1,64 @@
+"""The sampler on the host, a row at a time: the CPU path, and the oracle of the GPU's.
+
+Every filter is a floor under the logits, so tokens that tie with the last one kept are kept too.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from baton_kernels.sampling.interface import Draw
+
+MIX_A, MIX_B = 0x85EBCA6B, 0xC2B2AE35  # the multipliers of MurmurHash3's finaliser
+UNIT = (1 - 2.0**-23) / 2**31  # takes 31 bits to just under one, even after rounding to float32
+MIN_TEMPERATURE = 1e-30  # anything colder is greedy, and its reciprocal could overflow
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ x >> 16) * np.uint32(MIX_A)
+    x = (x ^ x >> 13) * np.uint32(MIX_B)
+    return x ^ x >> 16
+
+
+def gumbel_noise(seed: int, position: int, tokens: np.ndarray) -> np.ndarray:
+    low, high, step = (np.array([word & 0xFFFFFFFF], np.uint32) for word in (seed, seed >> 32, position))
+    first = _mix(_mix(_mix(step + np.uint32(MIX_A)) ^ low) ^ high)
+    second = _mix(_mix(first + low) + step)
+    bits = _mix(_mix(tokens.astype(np.uint32) ^ first) + second) >> 1
+    uniform = (bits.view(np.int32).astype(np.float32) + 0.5) * UNIT
+    # The largest noise comes from the uniform values near zero, where float32 is finest.
+    return -np.log(-torch.from_numpy(-uniform).log1p_().numpy())
+
+
+def _floor(scaled: np.ndarray, top_k: int, top_p: float, min_p: float) -> float:
+    """The least value that passes the filters, in a row whose largest is zero."""
+    floor = math.log(min_p) if min_p > 0 else -math.inf
+    if 0 < top_k < len(scaled):
+        scaled = np.partition(scaled, -top_k)[-top_k:]
+        floor = max(floor, scaled.min())
+    if top_p < 1:
+        ranked = np.sort(scaled)[::-1].copy()
+        mass = torch.from_numpy(np.exp(ranked)).cumsum(0).numpy()
+        floor = max(floor, ranked[min(int(mass.searchsorted(top_p * mass[-1])), len(ranked) - 1)])
+    return floor
+
+
+def _sample(
+    logits: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, position: int
+) -> int:
+    best = int(logits.argmax())
+    if temperature < MIN_TEMPERATURE or not np.isfinite(logits[best]):
+        return best
+    with np.errstate(over="ignore"):
+        scaled = (logits - logits[best]) * np.float32(1 / temperature)
+    tokens = np.flatnonzero(scaled >= _floor(scaled, top_k, top_p, min_p))
+    return tokens[(scaled[tokens] + gumbel_noise(seed, position, tokens)).argmax()]
+
+
+class TorchSampler:
+    name = "torch"
+
+    def __call__(self, logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+        rows = zip(logits.cpu().numpy(), *(column.tolist() for column in draw), strict=True)
+        return torch.tensor([_sample(*row) for row in rows], dtype=torch.int32, device=logits.device)
