@@ -1,0 +1,26 @@
+"""The two ways to refuse: a request, in OpenAI's error shape, and a start, in one line."""
+
+from typing import Any
+
+STARTUP_EXIT_CODE = 2
+RETRY_AFTER_SECONDS = 1
+
+
+class StartupError(Exception):
+    """Starting again would not help. The process prints the message and exits with `STARTUP_EXIT_CODE`."""
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kinds = {401: "authentication_error", 429: "rate_limit_error"}
+        kind = kinds.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Retry-After": str(RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}
