@@ -1,0 +1,118 @@
+"""The indexer in plain torch: the CPU path, and the definition that the GPU kernels are tested against."""
+
+import numpy as np
+import torch
+
+from baton_kernels.attention.reference import decode_groups
+from baton_kernels.batch import Batch
+from baton_kernels.cache.interface import Rope
+from baton_kernels.cache.reference import FP8, decode_keys, dequantise, page_slots, quantise, rotated, wide_dtype
+from baton_kernels.indexer import chunks
+from baton_kernels.layout import PAGE_SIZE, LayerCache
+from baton_kernels.spec import AttentionSpec
+from baton_kernels.workspace import Workspace
+
+# Per-head products held at one time: within the cache of a CPU, and enough to keep a GPU busy.
+TILE_PRODUCTS = {"cpu": 1 << 20, "cuda": 1 << 27}
+
+
+def score(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """[batch, queries, keys] from `q` [batch, queries, heads, dim], their `weights`, and `keys` [batch, keys, width].
+
+    Keys wider than the queries hold several key heads side by side, and each serves its own group of heads.
+    """
+    q = (dequantise(q, 1.0) if q.dtype == FP8 else q).to(keys.dtype)
+    groups = keys.split(q.shape[-1], -1)
+    total = None
+    for heads, weight, k in zip(q.chunk(len(groups), 2), weights.chunk(len(groups), 2), groups, strict=True):
+        products = (heads.flatten(1, 2) @ k.mT).relu_().unflatten(1, heads.shape[1:3])
+        part = (weight[:, :, None].to(keys.dtype) @ products)[:, :, 0]
+        total = part if total is None else total.add_(part)
+    assert total is not None
+    return total
+
+
+def keep_best(scores: torch.Tensor, positions: torch.Tensor, top_k: int) -> torch.Tensor:
+    """bool [queries, keys]: the `top_k` best keys up to each query's position. Among equals the earlier wins."""
+    width = scores.shape[1]
+    causal = torch.arange(width, device=scores.device) <= positions[:, None]
+    if width <= top_k:
+        return causal
+    scores = scores.nan_to_num_().masked_fill_(~causal, -torch.inf)
+    if scores.is_cuda:
+        last = scores.topk(top_k, sorted=False).values.amin(1, keepdim=True)
+    else:  # many times faster than torch's top-k
+        last = torch.from_numpy(np.partition(scores.numpy(), -top_k)[:, -top_k, None])
+    above, equal = scores > last, (scores == last) & causal
+    room = top_k - above.sum(1, keepdim=True, dtype=torch.int32)
+    return above | (equal & (equal.cumsum(1, dtype=torch.int32) <= room))
+
+
+def compact(kept: torch.Tensor, slots: torch.Tensor, top_k: int) -> torch.Tensor:
+    """[queries, top_k]: the `slots` that are `kept`, in order, and then -1."""
+    places = kept.cumsum(1).mul_(kept)  # the others all land in column 0, which is dropped
+    return slots.new_full((len(kept), top_k + 1), -1).scatter_(1, places, slots.expand_as(kept))[:, 1:]
+
+
+class TorchIndexer:
+    name = "torch"
+
+    def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
+        self.spec, self.workspace = spec, workspace
+        self.wide = wide_dtype(spec.device)
+        most = chunks.most_scores(spec.limits.tokens, spec.limits.context, spec.limits.logits_bytes)
+        workspace.reserve("the torch indexer", ((most,), torch.float32))
+
+    def prepare(
+        self, q: torch.Tensor, weights: torch.Tensor, rope: Rope | None, batch: Batch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        turned = rotated(q, rope, batch) if rope else q
+        if self.spec.layout.kind == "unquantized":
+            return turned.to(q.dtype), weights.float()
+        values, scales = quantise(turned.float())
+        return values, weights.float() * scales[..., 0]
+
+    def select(self, q: torch.Tensor, weights: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.Tensor:
+        out = torch.empty((len(batch), self.spec.top_k), dtype=torch.int32, device=q.device)
+        (self._prefill if batch.spans else self._decode)(q, weights, cache, batch, out)
+        return out
+
+    def _decode(
+        self, q: torch.Tensor, weights: torch.Tensor, cache: LayerCache, batch: Batch, out: torch.Tensor
+    ) -> None:
+        top_k = self.spec.top_k
+        for tokens, context in decode_groups(batch, cache.layout.index_dim, batch.max_context):
+            sequences, positions = batch.sequences[tokens], batch.positions[tokens]
+            if context > top_k:
+                keys = self._keys(cache, cache.key_table[sequences], context)
+                scores = score(q[tokens][:, None], weights[tokens][:, None], keys)[:, 0].float()
+            else:
+                scores = weights.new_empty((len(positions), context))
+            slots = page_slots(cache.latent_table[sequences], context)
+            out[tokens] = compact(keep_best(scores, positions, top_k), slots, top_k)
+
+    def _prefill(
+        self, q: torch.Tensor, weights: torch.Tensor, cache: LayerCache, batch: Batch, out: torch.Tensor
+    ) -> None:
+        top_k = self.spec.top_k
+        for tile in chunks.tile(batch.spans, self.spec.limits.logits_bytes):
+            (held,) = self.workspace.take("the torch indexer", ((tile.count, tile.width), torch.float32))
+            first = tile.start
+            for piece in tile.pieces:
+                keys = self._keys(cache, cache.key_table[piece.sequence, None], piece.context)
+                slots = page_slots(cache.latent_table[piece.sequence], piece.context)
+                step = max(1, TILE_PRODUCTS[q.device.type] * q.shape[2] // (q.shape[1] * keys[0].numel()))
+                stop = first + piece.count
+                for start in range(first, stop, step):
+                    rows = slice(start, min(start + step, stop))
+                    end = piece.context - (stop - rows.stop)
+                    scores = held[start - tile.start : rows.stop - tile.start, :end]
+                    if end > top_k:
+                        scores.copy_(score(q[None, rows], weights[None, rows], keys[:, :end])[0])
+                    out[rows] = compact(keep_best(scores, batch.positions[rows], top_k), slots[:end], top_k)
+                first = stop
+
+    def _keys(self, cache: LayerCache, tables: torch.Tensor, context: int) -> torch.Tensor:
+        """[sequences, context, index_dim]. Past the end of a shorter sequence they may be anything."""
+        pages = cache.keys[tables[:, : -(-context // PAGE_SIZE)]]
+        return decode_keys(pages, cache.layout, self.wide).flatten(1, 2)[:, :context]
