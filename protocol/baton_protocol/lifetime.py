@@ -1,0 +1,57 @@
+"""Child processes that cannot outlive their parent, and the ports that they listen on."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from baton_protocol import flags
+from baton_protocol.errors import StartupError
+
+_PR_SET_PDEATHSIG = 1
+
+
+def start(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a process that Linux kills, even if it hangs, when the calling *thread* ends.
+
+    The child has its own process group, so Ctrl-C reaches only the parent, which decides how its children stop.
+    """
+    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+
+    def follow_parent() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.Popen(command, preexec_fn=follow_parent, process_group=0, **options)
+
+
+def spawn(
+    module: str, settings: BaseModel, *, env: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
+    """`start` the program `python -m module`, with settings that `flags.parse` reads back, and `env` added."""
+    command = [sys.executable, "-P", "-m", module, *flags.to_argv(settings)]  # -P: import nothing from the cwd
+    return start(command, env={**flags.to_env(settings), **(env or {})}, **options)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Take a port, or any free one for 0. Until it listens, the socket only reserves the port for a child to bind."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}") from None
+    return bound
+
+
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,286 @@
+"""What the router's and the workers' HTTP servers share: errors, keys, request ids, bodies, streams and draining."""
+
+import asyncio
+import codecs
+import hmac
+import logging
+import re
+import resource
+import secrets
+import signal
+import socket
+import time
+from collections.abc import AsyncGenerator, Awaitable, Collection
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypeVar
+
+import orjson
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from pydantic import BaseModel, ValidationError
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton_protocol import logs
+from baton_protocol.errors import ApiError, StartupError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 64
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so it is not closed as they reuse it
+BACKLOG = 4096
+
+_INLINE_BYTES = 256 << 10  # a larger body is parsed off the event loop
+_CHARSETS = {"utf-8", "ascii", "iso8859-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be"}
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)  # it is written to logs and headers
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+
+
+@dataclass
+class Traffic:
+    """An app's `state.traffic`. Only generation requests count, so a draining server still answers the others."""
+
+    active: int = 0
+    draining: bool = False
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(body), status, headers, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body, error.status, error.headers)
+
+
+def check_bearer(headers: Headers, key: str) -> None:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    if not (hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) and scheme.lower() == "bearer"):
+        raise ApiError(401, "The bearer key is missing or wrong.", code="invalid_api_key")
+
+
+@dataclass
+class _Gate:
+    """Plain ASGI, because Starlette's middleware base class costs a task and a queue for every chunk."""
+
+    app: ASGIApp
+    key: str | None
+    public: Collection[str]
+    traffic: Traffic
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        headers = Headers(scope=scope)
+        given = headers.get("x-request-id", "")
+        request_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(12)
+        logs.request_id.set(request_id)
+        started = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        generates = scope["method"] == "POST" and scope["path"].startswith("/v1/")
+        self.traffic.active += generates
+        try:
+            if self.key is not None and scope["path"] not in self.public:
+                check_bearer(headers, self.key)
+            if generates and self.traffic.draining:
+                raise ApiError(503, "The server is shutting down.", code="draining")
+            await self.app(scope, receive, send_with_id)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if started:
+                raise
+            if not isinstance(error, ApiError):
+                log.exception("the request failed")
+                error = ApiError(500, "The server failed. Its log has the cause, under this request's id.")
+            await error_response(error)(scope, receive, send_with_id)
+        finally:
+            self.traffic.active -= generates
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return error_response(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}"))
+
+
+def create_app(title: str, *, key: str | None, public: Collection[str] = ("/health",), **options: Any) -> FastAPI:
+    """An app whose routes raise `ApiError`, find their id in `logs.request_id`, and need `key` unless `public`."""
+    app = FastAPI(title=title, redoc_url=None, exception_handlers={HTTPException: _no_such_route}, **options)
+    app.state.traffic = Traffic()
+    app.add_middleware(_Gate, key=key, public=public, traffic=app.state.traffic)
+    return app
+
+
+def _charset(raw: bytes, content_type: str) -> str:
+    if raw.startswith(codecs.BOM_UTF8):
+        return "utf-8"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    named = re.search(r'charset="?([\w-]+)', content_type, re.IGNORECASE | re.ASCII)
+    if not named:
+        return "utf-8"
+    with suppress(LookupError):
+        if (name := codecs.lookup(named[1]).name) in _CHARSETS:
+            return name
+    raise ApiError(415, f"The charset {named[1]} is not supported. Send UTF-8.")
+
+
+def parse_json(raw: bytes, content_type: str = "") -> dict[str, Any]:
+    """orjson itself refuses NaN, infinities, lone surrogates and broken UTF-8."""
+    charset = _charset(raw, content_type)
+    try:
+        body = orjson.loads(raw.removeprefix(codecs.BOM_UTF8) if charset == "utf-8" else raw.decode(charset))
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
+        level: list[Any] = [body]
+        for _ in range(MAX_DEPTH):
+            members = (each.values() if type(each) is dict else each for each in level)
+            level = [value for values in members for value in values if type(value) in (dict, list)]
+        if level:
+            raise ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
+    return body
+
+
+async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> dict[str, Any]:
+    too_large = ApiError(413, f"The body is larger than {limit / (1 << 20):g} MiB.", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    pieces, size = [], 0
+    async for piece in request.stream():
+        size += len(piece)
+        if size > limit:
+            raise too_large
+        pieces.append(piece)
+    raw, content_type = b"".join(pieces), request.headers.get("content-type", "")
+    if size <= _INLINE_BYTES:
+        return parse_json(raw, content_type)
+    return await asyncio.to_thread(parse_json, raw, content_type)
+
+
+def _path(body: Any, error: Any) -> list[str]:
+    """Where in the body a validation error is. pydantic's own location also names the members of unions."""
+    path = []
+    for step in error["loc"]:
+        with suppress(LookupError, TypeError):
+            body = body[step]
+            path.append(str(step))
+    return [*path, str(error["loc"][-1])] if error["type"] == "missing" else path
+
+
+def validate(schema: type[M], body: dict[str, Any]) -> M:
+    """Raises a 400 that names the field. Of a union's complaints, the one that got furthest is the useful one."""
+    try:
+        return schema.model_validate(body)
+    except ValidationError as invalid:
+        errors = invalid.errors(include_url=False, include_context=False, include_input=False)
+    rivals = [error for error in errors[:100] if error["loc"][:1] == errors[0]["loc"][:1]]
+    error = max(rivals, key=lambda error: (len(_path(body, error)), not error["type"].endswith("_type")))
+    param, reason = ".".join(_path(body, error)), error["msg"].removeprefix("Value error, ")
+    raise ApiError(400, f"{param}: {reason}" if param else reason, param=param or None)
+
+
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    """Await `work`, and cancel it if the client leaves first. The request's body must have been read."""
+
+    async def cancel_on_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            watcher = asyncio.create_task(cancel_on_disconnect())
+            try:
+                return await work
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if scope.expired():
+            raise ClientDisconnect from None
+        raise
+
+
+class EventStream(Response):
+    """Server-sent events. The status waits for the first one, so an `ApiError` before it is an ordinary refusal.
+
+    `events` is cancelled as soon as the client leaves, and is always closed: take resources inside it.
+    """
+
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        self.events, self.background = events, None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self.events):
+            await while_connected(receive, self._send_events(send))
+        await send({"type": "http.response.body"})
+
+    async def _send_events(self, send: Send) -> None:
+        first = await anext(self.events, b"")
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": first, "more_body": True})
+        async for event in self.events:
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+
+
+class _DrainingServer(uvicorn.Server):
+    """uvicorn closes its port at SIGTERM. A draining worker must still answer polls, or it would be taken for dead."""
+
+    def __init__(self, config: uvicorn.Config, traffic: Traffic, drain_seconds: float) -> None:
+        super().__init__(config)
+        self.traffic, self.drain_seconds, self.deadline = traffic, drain_seconds, 0.0
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        patient = sig == signal.SIGTERM and not self.traffic.draining
+        self.deadline = time.monotonic() + (self.drain_seconds if patient else 0)
+        self.traffic.draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if self.traffic.draining and (not self.traffic.active or time.monotonic() >= self.deadline):
+            if self.traffic.active:
+                log.warning("stopping with %d requests unfinished", self.traffic.active)
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+            return True
+        return await super().on_tick(counter)
+
+
+def run(app: FastAPI, bound: socket.socket, drain_seconds: float) -> None:
+    """Serve on a socket from `lifetime.bind` until SIGINT, or until SIGTERM and the end of the running requests."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 is 500 relayed streams
+    try:
+        bound.listen(BACKLOG)
+    except OSError as error:
+        raise StartupError(f"cannot listen on port {bound.getsockname()[1]}: {error.strerror}") from None
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=1,
+    )
+    _DrainingServer(config, app.state.traffic, drain_seconds).run([bound])
