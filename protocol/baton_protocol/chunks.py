@@ -1,0 +1,59 @@
+"""Server-sent events. Between worker and router an event's id line says which tokens it delivers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import orjson
+
+from baton_protocol.openai import Options
+
+MEDIA_TYPE = "text/event-stream"
+EVENT_END = b"\n\n"
+DONE = b"data: [DONE]\n\n"
+USAGE_ID = b"usage"
+ERROR_ID = b"error"
+CHUNK_OBJECTS = {"chat.completion": "chat.completion.chunk", "text_completion": "text_completion"}
+
+_ID_PREFIX = b"id: "
+
+
+def event(data: Any, event_id: bytes = b"") -> bytes:
+    id_line = _ID_PREFIX + event_id + b"\n" if event_id else b""
+    return b"%bdata: %b\n\n" % (id_line, orjson.dumps(data))
+
+
+def split_id(framed: bytes) -> tuple[bytes, bytes]:
+    """An event's id (empty if it has none), and the event without its id line."""
+    if not framed.startswith(_ID_PREFIX):
+        return b"", framed
+    line, _, rest = framed.partition(b"\n")
+    return line[len(_ID_PREFIX) :], rest
+
+
+def tokens_id(choice: int, tokens: Iterable[int]) -> bytes:
+    return f"{choice}:{','.join(map(str, tokens))}".encode()
+
+
+def read_tokens_id(event_id: bytes) -> tuple[int, list[int]]:
+    choice, _, tokens = event_id.partition(b":")
+    return int(choice), [int(token) for token in tokens.split(b",") if token]
+
+
+def as_stream(response: dict[str, Any], request: Options) -> list[bytes]:
+    """A whole response as the events that a streaming client expects, up to but without `DONE`."""
+    head = {key: response[key] for key in ("id", "created", "model")} | {"object": CHUNK_OBJECTS[response["object"]]}
+    usage = {"usage": response["usage"]}
+    running_usage = usage if request.stream_options.continuous_usage_stats else {}
+    events = [event(head | {"choices": [_as_delta(choice)]} | running_usage) for choice in response["choices"]]
+    if request.stream_options.include_usage:
+        events.append(event(head | {"choices": []} | usage))
+    return events
+
+
+def _as_delta(choice: dict[str, Any]) -> dict[str, Any]:
+    chunk = {key: value for key, value in choice.items() if key not in ("message", "disaggregated_params")}
+    if "message" in choice:
+        chunk["delta"] = {key: value for key, value in choice["message"].items() if value is not None}
+        if calls := chunk["delta"].get("tool_calls"):
+            chunk["delta"]["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
+    return chunk

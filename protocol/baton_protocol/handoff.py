@@ -1,0 +1,67 @@
+"""The fields that a router adds to an OpenAI request to make it one leg of a disaggregated one."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from baton_protocol.openai import MAX_CHOICES, Schema, TokenId, TokenIds
+
+HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # never a client's to send
+CREATED_HEADER = "x-baton-created"  # the response's `created`, the same on every leg
+
+RequestType = Literal["context_only", "generation_only", "context_and_generation"]
+
+
+class PromptDetails(Schema):
+    cached_tokens: int = Field(default=0, ge=0)
+
+
+class ContextUsage(Schema):
+    prompt_tokens: int = Field(ge=0)
+    prompt_tokens_details: PromptDetails = PromptDetails()
+
+
+class Echo(Schema):
+    """What goes before a completion's first token."""
+
+    text: str
+    logprobs: dict[str, list[Any]] | None = None
+
+
+class DisaggregatedParams(Schema):
+    request_type: RequestType
+    disagg_request_id: int | str | None = None
+
+    # context_only
+    return_prompt_token_ids_b64: bool = False
+
+    # generation_only: one choice, as the context leg left it
+    first_gen_tokens: TokenIds = []
+    first_gen_log_probs: list[tuple[float, list[tuple[TokenId, float]]]] = []  # each token's own, and its rivals'
+    ctx_request_id: int | str | None = None
+    encoded_opaque_state: str | None = None  # the lease
+    prompt_span: tuple[int, int] | None = None  # this choice's part of the ids; None is all of them
+    in_reasoning: bool = False  # the prompt ends inside a reasoning block
+    echo: Echo | None = None
+    ctx_usage: ContextUsage | None = None
+    delivered_tokens: int = Field(default=0, ge=0)  # how many of `first_gen_tokens` the client already has
+
+    # context_and_generation
+    only_if_cached: bool = False
+    resume_tokens: list[TokenIds] = []  # what the client already has, for each choice
+
+
+class Handoff(Schema):
+    """The handoff fields of a request's body. A plain OpenAI request has none."""
+
+    disaggregated_params: Annotated[
+        list[DisaggregatedParams],
+        Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),
+        BeforeValidator(lambda params: [params] if isinstance(params, dict) else params),
+    ] = [DisaggregatedParams(request_type="context_and_generation")]
+    prompt_token_ids_b64: str | None = None
+    prompt_token_ids: TokenIds | None = None
+
+
+class ReleaseRequest(Schema):
+    disagg_request_id: int | str

@@ -1,0 +1,332 @@
+"""What clients may send, and the limits on it. Null means the default, and unknown fields are ignored."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import orjson
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+
+from baton_protocol.errors import ApiError
+
+MAX_N = 128
+MAX_CHOICES = 1024  # prompts times n
+MAX_MESSAGES = 16384
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
+MAX_BIASES = 1024
+MAX_LOGPROBS = 20
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 128 * 1024
+MAX_SALT_LENGTH = 1024
+
+# Other servers let these change the answer. Any value that asks for something is refused.
+UNSUPPORTED = frozenset(
+    {"allowed_token_ids", "audio", "bad_words", "chat_template", "documents", "ebnf", "function_call", "functions"}
+    | {"guided_choice", "guided_grammar", "guided_json", "guided_regex", "json_schema", "lora_path", "prompt_embeds"}
+    | {"prompt_logprobs", "regex", "structured_outputs", "suffix", "truncate_prompt_tokens", "use_beam_search"}
+    | {"web_search_options"}
+)
+
+
+def refusal(param: str, problem: str) -> ApiError:
+    """A 400 that names the field. It passes through pydantic's validators as it is."""
+    return ApiError(400, f"{param}: {problem}", param=param)
+
+
+def _must_be(description: str) -> WrapValidator:
+    """One plain sentence in place of an error for each member of a union."""
+
+    def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {description}") from None
+
+    return WrapValidator(check)
+
+
+def _small(schema: dict[str, Any]) -> dict[str, Any]:
+    if (size := len(orjson.dumps(schema))) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"the schema has {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
+    return schema
+
+
+def _join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if kind not in ("text", "refusal"):
+            raise ValueError(f"content of type {str(kind)[:40]!r} is not supported, only text")
+        texts.append(part.get(kind) if isinstance(part, dict) else part)
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("each part needs a string under 'text'")
+    return "\n".join(texts)
+
+
+TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+JsonSchema = Annotated[dict[str, Any], AfterValidator(_small)]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+Content = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOPS),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
+]
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+    unsupported: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        for name in cls.unsupported:
+            if body.get(name):
+                raise refusal(name, "this field is not supported")
+        return {name: value for name, value in body.items() if value is not None}
+
+
+class Function(Schema):
+    name: ToolName
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool | None = None
+
+
+class Tool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionCall(Schema):
+    name: str
+    arguments: Annotated[str | dict[str, Any], _must_be("a JSON object, or its text")] = "{}"
+
+
+class ToolCall(Schema):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class NamedSchema(Schema):
+    definition: JsonSchema = Field(alias="schema")
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("the type json_schema needs a json_schema")
+        return self
+
+    @property
+    def required_schema(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Options(Schema):
+    """What chat and completions share. A sampling field left at None takes the model's own default."""
+
+    unsupported = UNSUPPORTED
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(default=1, ge=1, le=MAX_N)
+    best_of: int | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    min_tokens: int = Field(default=0, ge=0)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    logit_bias: dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, max_length=MAX_BIASES
+    )
+    stop: Stops = []
+    stop_token_ids: TokenIds = Field(default=[], max_length=MAX_STOP_TOKENS)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    response_format: ResponseFormat = ResponseFormat()
+    cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: Any) -> Any:
+        # pydantic would look at every entry before it counted them.
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise ValueError(f"at most {MAX_BIASES} tokens can have a bias")
+        return biases
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.best_of not in (None, self.n):
+            raise refusal("best_of", "only a value equal to n is supported")
+        if self.token_limit is not None and self.min_tokens > self.token_limit:
+            raise refusal("min_tokens", f"{self.min_tokens} is more than max_tokens, {self.token_limit}")
+        return self
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class Templating(Schema):
+    """What shapes a chat's prompt, beside its messages."""
+
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class ChosenFunction(Schema):
+    name: str
+
+
+class ChosenTool(Schema):
+    type: Literal["function"] = "function"
+    function: ChosenFunction
+
+
+class ChatOptions(Options, Templating):
+    """A chat request without its messages, as a generation leg carries it."""
+
+    unsupported = UNSUPPORTED | {"echo"}
+
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | ChosenTool, _must_be("none, auto, required or a named function")
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    modalities: list[Literal["text"]] = Field(default=["text"], fail_fast=True)
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if self.token_limit == 0:
+            raise refusal(
+                "max_completion_tokens" if self.max_completion_tokens == 0 else "max_tokens", "must be 1 or more"
+            )
+        if self.top_logprobs and not self.logprobs:
+            raise refusal("top_logprobs", "needs logprobs to be true")
+        if self.must_call and not self.callable_tools:
+            raise refusal("tool_choice", "asks for a tool that is not in tools")
+        return self
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def callable_tools(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
+        if isinstance(self.tool_choice, ChosenTool):
+            return [function for function in functions if function.name == self.tool_choice.function.name]
+        return functions
+
+
+class ChatRequest(ChatOptions):
+    messages: Messages
+
+
+class CompletionOptions(Options):
+    """A completion request without its prompt, as a generation leg carries it."""
+
+    unsupported = UNSUPPORTED | {"tools"}
+
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class CompletionRequest(CompletionOptions):
+    prompt: Annotated[
+        str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)],
+        Field(union_mode="left_to_right"),
+        _must_be("a string, a list of token ids (whole numbers, 0 or more), or a list of either"),
+    ]
+
+    @model_validator(mode="after")
+    def _few_choices(self) -> Self:
+        if (choices := len(self.prompts) * self.n) > MAX_CHOICES:
+            raise refusal("prompt", f"prompts times n is {choices}, and the limit is {MAX_CHOICES}")
+        return self
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        prompt: Any = self.prompt
+        return prompt if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
+
+
+class TokenizeRequest(Templating):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise refusal("prompt", "give either prompt or messages")
+        return self
+
+
+class DetokenizeRequest(Schema):
+    model: str | None = None
+    tokens: TokenIds

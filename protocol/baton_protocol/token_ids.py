@@ -1,0 +1,34 @@
+"""A prompt's token ids as one string: padded standard base64 of little-endian int32."""
+
+import base64
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from baton_protocol.errors import ApiError
+
+FIELD = "prompt_token_ids_b64"
+WIRE_TYPE = np.dtype("<i4")
+
+
+def encode_ids(ids: ArrayLike) -> str:
+    return base64.b64encode(np.asarray(ids, dtype=WIRE_TYPE).tobytes()).decode()
+
+
+def decode_ids(text: str) -> NDArray[np.int32]:
+    try:
+        data = base64.b64decode(text, validate=True)
+    except ValueError:
+        raise ApiError(400, f"{FIELD} is not padded standard base64", param=FIELD) from None
+    if len(data) % WIRE_TYPE.itemsize:
+        raise ApiError(400, f"{FIELD} holds {len(data)} bytes, which is not a whole number of int32", param=FIELD)
+    return np.frombuffer(data, dtype=WIRE_TYPE).astype(np.int32)
+
+
+def checked_ids(ids: ArrayLike, vocab_size: int, param: str) -> NDArray[np.int32]:
+    """The ids as an array, or a 400 that names the first one outside the vocabulary."""
+    array = np.asarray(ids)
+    if array.size and not 0 <= array.min() <= array.max() < vocab_size:
+        stray = array[(array < 0) | (array >= vocab_size)][0]
+        raise ApiError(400, f"{param} has token id {stray}, outside the vocabulary of {vocab_size}", param=param)
+    return array.astype(np.int32, copy=False)
