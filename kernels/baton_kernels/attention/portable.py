@@ -1,0 +1,149 @@
+"""Attention over the paged cache in plain Triton, for every layout, dimension and card."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from baton_kernels.attention.support import processors, split_count
+from baton_kernels.batch import Batch
+from baton_kernels.layout import PAGE_SIZE, SCALE_GROUP, LayerCache
+from baton_kernels.spec import AttentionSpec
+from baton_kernels.workspace import Request, Workspace
+
+HEAD_BLOCK = 16
+MOST_SPLITS = 32
+TILE_BYTES = 1 << 15  # of upconverted latents held at one time
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that a difference of two is never NaN
+PAGE, GROUP = tl.constexpr(PAGE_SIZE), tl.constexpr(SCALE_GROUP)
+
+
+@triton.jit
+def _values(starts: tl.tensor, valid: tl.tensor, count: tl.constexpr, width: tl.constexpr, stored: tl.constexpr) -> tl.tensor:
+    """[rows, width] from `count` values at each of `starts`. int8 stands for e4m3, which older cards cannot cast."""
+    column = tl.arange(0, width)[None, :]
+    values = tl.load(starts.to(tl.pointer_type(stored))[:, None] + column, valid[:, None] & (column < count), 0)
+    if stored == tl.int8:
+        values = ((values.to(tl.int16) << 7) & -0x4001).to(tl.int16).to(tl.float16, bitcast=True) * 256.0
+    return values
+
+
+@triton.jit(do_not_specialize=["source_stride"], do_not_specialize_on_alignment=["source", "positions", "sequences"])
+def _attend(
+    q: tl.tensor, rows: tl.tensor, source: tl.tensor, positions: tl.tensor, sequences: tl.tensor,
+    out: tl.tensor, partials: tl.tensor, logs: tl.tensor,
+    token_stride: int, head_stride: int, source_stride: int, score_scale: float, value_scale: float,
+    heads: tl.constexpr, top_k: tl.constexpr, kind: tl.constexpr, row_bytes: tl.constexpr,
+    latent_dim: tl.constexpr, rope_dim: tl.constexpr, latent_width: tl.constexpr, rope_width: tl.constexpr,
+    block: tl.constexpr, tile: tl.constexpr,
+) -> None:  # fmt: skip
+    """`source` holds each token's slots, or each sequence's pages if `top_k` is 0."""
+    dtype: tl.constexpr = q.dtype.element_ty
+    token, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    head = tl.program_id(1) * block + tl.arange(0, block)
+    q += token * token_stride + head * head_stride
+    q_latent = _values(q, head < heads, latent_dim, latent_width, dtype)
+    q_rope = _values(q + latent_dim, head < heads, rope_dim, rope_width, dtype)
+    end = tl.load(positions + token) + 1
+    if top_k:
+        source += token * top_k
+        end = tl.where(end > 0, top_k, 0)
+    else:
+        source += tl.load(sequences + token) * source_stride
+
+    top = tl.full([block], NO_SCORE, tl.float32)
+    total = tl.zeros([block], tl.float32)
+    sums = tl.zeros([block, latent_width], tl.float32)
+    for first in range(split * tile, end, splits * tile):
+        at = first + tl.arange(0, tile)
+        if top_k:
+            slots = tl.load(source + at, at < end, -1)
+        else:
+            slots = tl.where(at < end, tl.load(source + first // PAGE) * PAGE + at % PAGE, -1)
+        starts, valid = rows + slots.to(tl.int64) * row_bytes, slots >= 0
+        if kind == "fp8":
+            groups: tl.constexpr = (latent_dim + GROUP - 1) // GROUP
+            group_width: tl.constexpr = (latent_width + GROUP - 1) // GROUP
+            scales = _values(starts + latent_dim, valid, groups, group_width, tl.float32)
+            latent = _values(starts, valid, latent_dim, latent_width, tl.int8)
+            latent = latent.reshape(tile, group_width, latent_width // group_width) * scales[:, :, None]
+            latent = latent.reshape(tile, latent_width).to(dtype)
+            rope = _values(starts + latent_dim + 4 * groups, valid, rope_dim, rope_width, tl.bfloat16).to(dtype)
+        else:
+            stored: tl.constexpr = tl.int8 if kind == "fp8-plain" else dtype
+            latent = _values(starts, valid, latent_dim, latent_width, stored).to(dtype)
+            starts += latent_dim * (stored.primitive_bitwidth // 8)
+            rope = _values(starts, valid, rope_dim, rope_width, stored).to(dtype)
+        scores = tl.dot(q_latent, latent.T, tl.dot(q_rope, rope.T, input_precision="tf32x3"), "tf32x3")
+        scores = tl.where(valid[None, :], scores * score_scale, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        decay, top = tl.exp2(top - new_top), new_top
+        probabilities = tl.exp2(scores - top[:, None])
+        total = total * decay + tl.sum(probabilities, 1)
+        sums = tl.dot(probabilities.to(dtype), latent, sums * decay[:, None], "tf32x3")
+
+    sums *= (value_scale / tl.where(total > 0, total, 1.0))[:, None]
+    column = tl.arange(0, latent_width)[None, :]
+    result = (token * heads + head) * splits + split
+    wanted = (head < heads)[:, None] & (column < latent_dim)
+    if splits == 1:
+        tl.store(out + result[:, None] * latent_dim + column, sums, wanted)
+    else:
+        tl.store(partials + result[:, None] * latent_dim + column, sums, wanted)
+        tl.store(logs + result, top + tl.log2(tl.where(total > 0, total, 1.0)), head < heads)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    out: tl.tensor, partials: tl.tensor, logs: tl.tensor, splits: int,
+    latent_dim: tl.constexpr, latent_width: tl.constexpr, most: tl.constexpr,
+) -> None:  # fmt: skip
+    split, column = tl.arange(0, most), tl.arange(0, latent_width)
+    result = tl.program_id(0) * splits + split
+    weights = tl.load(logs + result, split < splits, float("-inf"))
+    weights = tl.exp2(weights - tl.max(weights))
+    values = _values(partials + result * latent_dim, split < splits, latent_dim, latent_width, tl.float32)
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + tl.program_id(0) * latent_dim + column, merged, column < latent_dim)
+
+
+def _width(count: int) -> int:
+    return max(16, triton.next_power_of_2(count))
+
+
+class PortableAttention:
+    """Serves decode and prefill."""
+
+    name = "baton-portable"
+
+    def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
+        self.scale, self.workspace = spec.scale, workspace
+        self.blocks = 2 * processors(spec.device)
+        results = self.blocks * HEAD_BLOCK
+        self.scratch: list[Request] = [((results, spec.layout.latent_dim), torch.float32), ((results,), torch.float32)]
+        workspace.reserve(self.name, *self.scratch)
+
+    def __call__(self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None) -> torch.Tensor:
+        tokens, heads, _ = q.shape
+        layout = cache.layout
+        out = q.new_empty((tokens, heads, layout.latent_dim))
+        if not tokens:
+            return out
+        source, top_k = (cache.latent_table, 0) if slots is None else (slots.contiguous(), slots.shape[1])
+        width = _width(layout.latent_dim)
+        tile = max(16, min(PAGE_SIZE, TILE_BYTES // (width * q.itemsize)))
+        head_blocks = triton.cdiv(heads, HEAD_BLOCK)
+        most = min(MOST_SPLITS, triton.cdiv(top_k or batch.max_context, PAGE_SIZE))
+        splits = split_count(tokens * head_blocks, self.blocks, most)
+        partials, logs = self.workspace.take(self.name, *self.scratch)
+        value_scale = layout.plain_scale if layout.kind == "fp8-plain" else 1.0
+        _attend[tokens, head_blocks, splits](
+            q, cache.latents, source, batch.positions, batch.sequences, out, partials, logs,
+            q.stride(0), q.stride(1), source.stride(0), self.scale * value_scale * math.log2(math.e), value_scale,
+            heads, top_k, layout.kind, layout.latent_row_bytes,
+            layout.latent_dim, layout.rope_dim, width, _width(layout.rope_dim), HEAD_BLOCK, tile, num_stages=2,
+        )  # fmt: skip
+        if splits > 1:
+            _merge[(tokens * heads,)](out, partials, logs, splits, layout.latent_dim, width, MOST_SPLITS)
+        return out

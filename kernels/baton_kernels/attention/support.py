@@ -1,0 +1,77 @@
+"""What the GPU back ends share: the card, the ways to decline, and slots as libraries want them."""
+
+import importlib
+from types import ModuleType
+
+import torch
+
+from baton_kernels.batch import Batch
+from baton_kernels.cache.reference import page_slots
+from baton_kernels.layout import CacheKind, LayerCache
+from baton_kernels.spec import AttentionSpec, UnsupportedError
+
+HOPPER, BLACKWELL = 9, 10  # major compute capabilities
+LATENT_DIM, ROPE_DIM = 512, 64  # the published models' row, for which all but the portable kernel are built
+
+
+def require(name: str, holds: bool, wanted: str, found: object) -> None:
+    if not holds:
+        raise UnsupportedError(f"the {name} attention back end needs {wanted}, not {found}")
+
+
+def require_card(name: str, spec: AttentionSpec, major: int | None = None) -> None:
+    require(name, spec.device.type == "cuda", "a CUDA card", f"the {spec.device.type}")
+    found = torch.cuda.get_device_capability(spec.device)
+    card = f"{torch.cuda.get_device_name(spec.device)} ({found[0]}.{found[1]})"
+    require(name, major in (None, found[0]), f"a card of compute capability {major}.x", card)
+
+
+def require_rows(name: str, spec: AttentionSpec, *kinds: CacheKind) -> None:
+    layout = spec.layout
+    require(name, layout.kind in kinds, f"the {' or '.join(kinds)} cache", layout.kind)
+    require(name, layout.dtype == torch.bfloat16, "bfloat16", layout.dtype)
+    fits = (layout.latent_dim, layout.rope_dim) == (LATENT_DIM, ROPE_DIM)
+    require(name, fits, f"rows of {LATENT_DIM} + {ROPE_DIM} values", f"{layout.latent_dim} + {layout.rope_dim}")
+
+
+def library(name: str, module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnsupportedError(f"the {name} attention back end cannot import {module}: {error}") from error
+
+
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def split_count(tasks: int, blocks: int, most: int) -> int:
+    """Among how many blocks, a power of two, each task can be shared without passing `blocks` in all."""
+    return 1 << max(1, min(blocks // tasks, most)).bit_length() - 1
+
+
+def pad_heads(q: torch.Tensor, multiple: int) -> torch.Tensor:
+    missing = -q.shape[1] % multiple
+    return torch.nn.functional.pad(q, (0, 0, 0, missing)) if missing else q.contiguous()
+
+
+def listed_slots(cache: LayerCache, batch: Batch, slots: torch.Tensor | None, top_k: int) -> torch.Tensor:
+    """`slots` for a library that knows neither padding tokens nor whole contexts."""
+    if slots is not None:
+        return slots if batch.spans else torch.where(batch.positions[:, None] >= 0, slots, -1)
+    if batch.max_context > top_k:
+        raise UnsupportedError(f"a sparse back end cannot attend to all of {batch.max_context} tokens, only {top_k}")
+    whole = page_slots(cache.latent_table[batch.sequences], top_k)
+    whole = torch.nn.functional.pad(whole, (0, top_k - whole.shape[1]))
+    return whole.masked_fill_(torch.arange(top_k, device=whole.device) > batch.positions[:, None], -1)
+
+
+def packed(slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`slots` with every -1 at the end, and how many others each token has."""
+    return slots.sort(descending=True).values, (slots >= 0).sum(1, dtype=torch.int32)
+
+
+def span_offsets(batch: Batch) -> torch.Tensor:
+    """int32 [2, spans + 1] on the CPU: where each span's queries start, and where its keys do."""
+    lengths = [(0, 0), *((span.count, span.context) for span in batch.spans)]
+    return torch.tensor(lengths).T.cumsum(1, dtype=torch.int32).contiguous()

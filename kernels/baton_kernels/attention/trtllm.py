@@ -1,0 +1,112 @@
+"""FlashInfer's TensorRT-LLM kernels for Blackwell as back ends. These have not run on a Blackwell card.
+
+Each serves bf16 and fp8 in one path: its operands take the cache's type, and the scales go into the two products.
+"""
+
+import torch
+
+from baton_kernels.attention.support import (
+    BLACKWELL,
+    library,
+    listed_slots,
+    packed,
+    require,
+    require_card,
+    require_rows,
+    span_offsets,
+)
+from baton_kernels.batch import Batch
+from baton_kernels.layout import FP8_MAX, CacheLayout, LayerCache
+from baton_kernels.spec import AttentionSpec
+from baton_kernels.workspace import Request, Workspace
+
+NAME = "trtllm"
+SCRATCH: Request = ((128 << 20,), torch.uint8)
+RAGGED_DIMS = ((192, 128), (128, 128), (256, 256))  # (qk, v)
+
+
+def _operand(x: torch.Tensor, layout: CacheLayout, scale: float = 1.0) -> torch.Tensor:
+    if layout.kind != "fp8-plain":
+        return x.contiguous()
+    return (x / scale).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).contiguous()
+
+
+def _cache_scale(layout: CacheLayout) -> float:
+    return layout.plain_scale if layout.kind == "fp8-plain" else 1.0
+
+
+class TrtllmSparse:
+    """Serves decode and prefill: every token goes in as a request of its own."""
+
+    name = NAME
+
+    def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
+        require_card(NAME, spec, BLACKWELL)
+        require_rows(NAME, spec, "fp8-plain", "unquantized")
+        require(NAME, spec.top_k > 0 and not spec.top_k % 4, "a top-k in steps of 4", spec.top_k)
+        require(NAME, spec.heads <= 64 or spec.heads == 128, "up to 64 heads, or 128", spec.heads)
+        self.attend = library(NAME, "flashinfer.mla").trtllm_batch_decode_with_kv_cache_mla
+        self.spec, self.workspace = spec, workspace
+        workspace.reserve(NAME, SCRATCH)
+
+    def __call__(self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None) -> torch.Tensor:
+        spec, layout = self.spec, cache.layout
+        if not len(q):
+            return q[..., : layout.latent_dim]
+        slots, counts = packed(listed_slots(cache, batch, slots, spec.top_k))
+        slots[:, 0].clamp_(min=0)  # the kernel wants a row for every token; what comes of this one is zeroed below
+        query = _operand(q, layout)
+        out = self.attend(
+            query=query[:, None],
+            kv_cache=cache.latents.view(query.dtype)[:, None],
+            workspace_buffer=self.workspace.take(NAME, SCRATCH)[0],
+            qk_nope_head_dim=spec.qk_dim - layout.rope_dim,
+            kv_lora_rank=layout.latent_dim,
+            qk_rope_head_dim=layout.rope_dim,
+            block_tables=slots[:, None],
+            seq_lens=counts.clamp(min=1),
+            max_seq_len=spec.top_k,
+            sparse_mla_top_k=spec.top_k,
+            bmm1_scale=spec.scale * _cache_scale(layout),
+            bmm2_scale=_cache_scale(layout),
+            backend="trtllm-gen",
+        )
+        return out[:, 0].masked_fill_((counts == 0)[:, None, None], 0)
+
+
+class TrtllmRagged:
+    name = NAME
+
+    def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
+        require_card(NAME, spec, BLACKWELL)
+        require(NAME, spec.layout.dtype == torch.bfloat16, "bfloat16", spec.layout.dtype)
+        dims = (spec.qk_dim, spec.v_dim)
+        require(NAME, dims in RAGGED_DIMS, f"key and value widths among {RAGGED_DIMS}", dims)
+        self.attend = library(NAME, "flashinfer.prefill").trtllm_ragged_attention_deepseek
+        self.spec, self.workspace = spec, workspace
+        workspace.reserve(NAME, SCRATCH)
+
+    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: Batch) -> torch.Tensor:
+        if not len(q):
+            return q.new_empty((0, *v.shape[1:]))
+        layout, scale = self.spec.layout, _cache_scale(self.spec.layout)
+        query_starts, key_starts = batch.once(TrtllmRagged, lambda: span_offsets(batch).to(q.device, non_blocking=True))
+        return self.attend(
+            query=_operand(q, layout),
+            key=_operand(k, layout, scale),
+            value=_operand(v, layout, scale),
+            workspace_buffer=self.workspace.take(NAME, SCRATCH)[0],
+            seq_lens=key_starts.diff(),
+            max_q_len=max(span.count for span in batch.spans),
+            max_kv_len=max(span.context for span in batch.spans),
+            bmm1_scale=self.spec.scale * scale,
+            bmm2_scale=scale,
+            o_sf_scale=1.0,
+            batch_size=len(batch.spans),
+            window_left=-1,
+            cum_seq_lens_q=query_starts,
+            cum_seq_lens_kv=key_starts,
+            enable_pdl=False,
+            is_causal=True,
+            return_lse=False,
+        )
