@@ -7,4 +7,8 @@ from baton_kernels.dense.reference import TorchDense
 
 
 def choose_dense(device: torch.device) -> DenseOps:
-    return TorchDense()
+    if device.type != "cuda":
+        return TorchDense()
+    from baton_kernels.dense.gpu import TritonDense
+
+    return TritonDense(device)

@@ -43,8 +43,8 @@ class DenseOps(Protocol):
     def pack(self, weight: Weight) -> Weight:
         """Rearrange a loaded weight, once, into the form that `linear` and `experts` read fastest."""
 
-    def linear(self, x: torch.Tensor, weight: Weight) -> torch.Tensor:
-        """x [tokens, in] times the weight's transpose, in x's dtype. Rows of `x` may be strided."""
+    def linear(self, x: torch.Tensor, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """x [tokens, in] times the weight's transpose, in `dtype` or else x's. Rows of `x` may be strided."""
 
     def mlp(self, x: torch.Tensor, gate_up: Weight, down: Weight) -> torch.Tensor:
         """down(silu(gate x) * up x)."""

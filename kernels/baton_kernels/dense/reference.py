@@ -30,6 +30,12 @@ def _pad_rows(x: torch.Tensor, multiple: int) -> torch.Tensor:
     return F.pad(x.float(), (0, 0, 0, -len(x) % multiple))
 
 
+def _fits_half(values: torch.Tensor) -> bool:
+    """Checked in pieces that stay in the processor's cache."""
+    error = sum(torch.dist(piece.half().float(), piece).item() ** 2 for piece in values.flatten().split(1 << 16))
+    return error**0.5 <= HALF_TOLERANCE * values.norm().item()
+
+
 def _sigmoid(x: torch.Tensor) -> torch.Tensor:
     """torch's own sigmoid and silu round differently in the scalar tail of a vectorised loop. Its exp does not."""
     return x.neg().exp_().add_(1).reciprocal_()
@@ -53,22 +59,22 @@ class TorchDense:
         if not values.is_cpu or values.dim() != 2 or "fbgemm" not in torch.backends.quantized.supported_engines:
             return weight
         exact = dequantize(weight).contiguous()
-        if not torch.dist(exact.half().float(), exact) <= HALF_TOLERANCE * exact.norm():
+        if not _fits_half(exact):
             return weight
         return Weight(values.to("meta"), packed=torch.ops.quantized.linear_prepack_fp16(exact, None))
 
-    def linear(self, x: torch.Tensor, weight: Weight) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
         if not len(x):
-            return x.new_empty(0, len(weight.values))
+            return x.new_empty(0, len(weight.values), dtype=dtype)
         if weight.packed is not None:
             out = torch.ops.quantized.linear_dynamic_fp16(_pad_rows(x, FBGEMM_ROWS), weight.packed)
         else:
             values = dequantize(weight)
             out = torch.cat([F.linear(rows, values) for rows in _pad_rows(x, BLAS_ROWS).split(BLAS_ROWS)])
-        return out[: len(x)].to(x.dtype)
+        return out[: len(x)].to(dtype or x.dtype)
 
     def mlp(self, x: torch.Tensor, gate_up: Weight, down: Weight) -> torch.Tensor:
-        gate, up = self.linear(x, gate_up).float().chunk(2, dim=-1)
+        gate, up = self.linear(x, gate_up, torch.float32).chunk(2, dim=-1)
         return self.linear(_sigmoid(gate).mul_(gate).mul_(up).to(x.dtype), down)
 
     def rms_norm(
@@ -80,7 +86,7 @@ class TorchDense:
     def route(
         self, x: torch.Tensor, gate: torch.Tensor, bias: torch.Tensor | None, routing: Routing
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        logits = self.linear(x.float(), Weight(gate))
+        logits = self.linear(x, Weight(gate), torch.float32)
         scores = _sigmoid(logits) if routing.sigmoid else logits.softmax(-1)
         choice = scores if bias is None else scores + bias
         if routing.kept_groups < routing.groups:

@@ -7,4 +7,8 @@ from baton_kernels.sampling.reference import TorchSampler
 
 
 def choose_sampler(device: torch.device) -> Sampler:
-    return TorchSampler()
+    if device.type != "cuda":
+        return TorchSampler()
+    from baton_kernels.sampling.gpu import TritonSampler
+
+    return TritonSampler()

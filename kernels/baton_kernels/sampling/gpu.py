@@ -1,0 +1,149 @@
+"""The sampler on a CUDA card, in two launches and with no sort.
+
+The first launch spreads each row over many blocks, which hash the noise and name their winners. The second takes the
+best of those. If a filter rules that token out, it rules out every token that is no more likely, so the best of the
+likelier ones is tried next. The first to pass is the Gumbel-max of the filtered row.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from baton_kernels.sampling import reference
+from baton_kernels.sampling.interface import Draw
+
+MIX_A, MIX_B = tl.constexpr(reference.MIX_A), tl.constexpr(reference.MIX_B)
+UNIT = tl.constexpr(reference.UNIT)
+MIN_TEMPERATURE = tl.constexpr(reference.MIN_TEMPERATURE)
+NONE = tl.constexpr(float("-inf"))
+HOPELESS = tl.constexpr(-32.0)  # no noise makes up for a scaled logit this far under the largest
+CHUNK = tl.constexpr(2048)
+SWEEP = tl.constexpr(8192)
+
+
+@triton.jit
+def _mix(x):
+    x = (x ^ x >> 16) * MIX_A
+    x = (x ^ x >> 13) * MIX_B
+    return x ^ x >> 16
+
+
+@triton.jit
+def _gumbel_noise(seed, position, tokens):
+    low, high, step = seed.to(tl.uint32), (seed >> 32).to(tl.uint32), position.to(tl.uint32)
+    first = _mix(_mix(_mix(step + MIX_A) ^ low) ^ high)
+    second = _mix(_mix(first + low) + step)
+    bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second) >> 1
+    return -tl.log(-libdevice.log1p(-(bits.to(tl.float32) + 0.5) * UNIT))
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "seeds", "positions"])
+def _propose(logits, temperatures, seeds, positions, noise, peaks, winners, stride, vocabulary):
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = chunk * CHUNK + tl.arange(0, CHUNK)
+    score = tl.load(logits + row * stride + token, token < vocabulary, NONE)
+    peak = tl.max(score)
+    temperature = tl.load(temperatures + row)
+    if (temperature >= MIN_TEMPERATURE) & (peak > NONE):
+        gumbel = _gumbel_noise(tl.load(seeds + row), tl.load(positions + row), token)
+        tl.store(noise + row * vocabulary + token, gumbel, token < vocabulary)
+        score = (score - peak) * (1 / temperature) + gumbel
+    at = row * tl.num_programs(1) + chunk
+    tl.store(peaks + at, peak)
+    tl.store(winners + at, min(chunk * CHUNK + tl.argmax(score, 0), vocabulary - 1))
+
+
+@triton.jit
+def _scaled(row, token):
+    logits, vocabulary, peak, coldness = row
+    return (tl.load(logits + token, token < vocabulary, NONE) - peak) * coldness
+
+
+@triton.jit
+def _kth_largest(row, k):
+    """Bisects, moving each bound onto a value of the row, so that ties end the search too."""
+    low = tl.full([], HOPELESS, tl.float32)
+    high = tl.zeros([], tl.float32)
+    while low < high:
+        middle = (low + high) / 2
+        middle = tl.where(middle > low, middle, high)
+        count = tl.zeros([SWEEP], tl.int32)
+        over = tl.zeros([SWEEP], tl.float32)
+        under = tl.full([SWEEP], HOPELESS, tl.float32)
+        for start in range(0, row[1], SWEEP):
+            x = _scaled(row, start + tl.arange(0, SWEEP))
+            count += (x >= middle).to(tl.int32)
+            over = tl.where(x >= middle, tl.minimum(over, x), over)
+            under = tl.where(x < middle, tl.maximum(under, x), under)
+        found = tl.sum(count)
+        low = tl.where(found >= k, tl.min(over), low)
+        high = tl.where(found < k, tl.max(under), tl.where(found == k, low, high))
+    return low
+
+
+@triton.jit
+def _filter(row, noise, candidate, top_k, top_p, min_p):
+    kth = _kth_largest(row, top_k) if (top_k > 0) & (top_k < row[1]) else tl.full([], NONE, tl.float32)
+    floor = tl.maximum(kth, tl.minimum(tl.log(min_p), 0.0))
+    value = _scaled(row, candidate)
+    trying = (value < floor) | ((top_p < 1) & (value < 0))
+    while trying:
+        total = tl.zeros([SWEEP], tl.float32)
+        likelier = tl.zeros([SWEEP], tl.float32)
+        best = tl.full([SWEEP], NONE, tl.float32)
+        rival = tl.zeros([SWEEP], tl.int32)
+        for start in range(0, row[1], SWEEP):
+            token = start + tl.arange(0, SWEEP)
+            x = _scaled(row, token)
+            mass = tl.where(x >= kth, tl.exp(x), 0.0)
+            total += mass
+            likelier += tl.where(x > value, mass, 0.0)
+            score = x + tl.load(noise + token, token < row[1], 0.0)
+            better = (x > value) & (x >= floor) & (score > best)
+            best, rival = tl.where(better, score, best), tl.where(better, token, rival)
+        top = tl.max(best)
+        trying = ((value < floor) | (tl.sum(likelier) >= top_p * tl.sum(total))) & (top > NONE)
+        if trying:
+            candidate = tl.min(tl.where(best == top, rival, row[1]))
+            value = _scaled(row, candidate)
+            trying = (top_p < 1) & (value < 0)
+    return candidate
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"])
+def _decide(
+    logits, temperatures, top_ks, top_ps, min_ps, noise, peaks, winners, out, stride, vocabulary, CHUNKS: tl.constexpr
+):
+    index = tl.program_id(0).to(tl.int64)
+    logits += index * stride
+    noise += index * vocabulary
+    chunk = tl.arange(0, triton.next_power_of_2(CHUNKS))
+    chunk_peaks = tl.load(peaks + index * CHUNKS + chunk, chunk < CHUNKS, NONE)
+    tokens = tl.load(winners + index * CHUNKS + chunk, chunk < CHUNKS, vocabulary - 1)
+    peak = tl.max(chunk_peaks)
+    temperature = tl.load(temperatures + index)
+    if (temperature >= MIN_TEMPERATURE) & (peak > NONE) & (peak < -NONE):
+        row = (logits, vocabulary, peak, 1 / temperature)
+        live = chunk_peaks > NONE
+        score = tl.where(live, _scaled(row, tokens) + tl.load(noise + tokens, live, 0.0), NONE)
+        token = tl.min(tl.where(score == tl.max(score), tokens, vocabulary - 1))
+        token = _filter(row, noise, token, tl.load(top_ks + index), tl.load(top_ps + index), tl.load(min_ps + index))
+    else:
+        token = tl.min(tl.where(chunk_peaks == peak, tokens, vocabulary - 1))
+    tl.store(out + index, token)
+
+
+class TritonSampler:
+    name = "triton"
+
+    def __call__(self, logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+        rows, vocabulary = logits.shape
+        chunks = triton.cdiv(vocabulary, CHUNK.value)
+        temperature, top_k, top_p, min_p, seed, position = (column.contiguous() for column in draw)
+        out = logits.new_empty(rows, dtype=torch.int32)
+        scratch = logits.new_empty(rows, vocabulary), logits.new_empty(rows, chunks), out.new_empty(rows, chunks)
+        shape = logits.stride(0), vocabulary
+        _propose[rows, chunks](logits, temperature, seed, position, *scratch, *shape)
+        _decide[(rows,)](logits, temperature, top_k, top_p, min_p, *scratch, out, *shape, chunks, num_warps=16)
+        return out

@@ -1,0 +1,37 @@
+"""Random weights and routings for the tests of the dense operations."""
+
+import torch
+
+from baton_kernels.dense.interface import WEIGHT_BLOCK, Experts, Routing, Weight
+
+ROUTINGS = {
+    "v3": (256, Routing(top_k=8, sigmoid=True, groups=8, kept_groups=4, group_top=2, normalise=True, scale=2.5)),
+    "v2": (60, Routing(top_k=6, sigmoid=False, groups=6, kept_groups=3, group_top=1, normalise=False, scale=16.0)),
+    "glm": (12, Routing(top_k=3, sigmoid=True, groups=1, kept_groups=1, group_top=2, normalise=True, scale=1.0)),
+}
+
+
+def random_weight(*shape, dtype, device="cpu"):
+    """Keeps a row's size about the same. Scales differ widely from block to block, so that a wrong one shows."""
+    values = torch.randn(shape, device=device)
+    if dtype != torch.float8_e4m3fn:
+        return Weight((values * shape[-1] ** -0.5).to(dtype))
+    blocks = [*shape[:-2], *(-(-size // WEIGHT_BLOCK) for size in shape[-2:])]
+    return Weight(values.to(dtype), (torch.rand(blocks, device=device) + 0.2) * shape[-1] ** -0.5)
+
+
+def random_experts(count, hidden, width, dtype, first=0, device="cpu"):
+    gate_up = random_weight(count, 2 * width, hidden, dtype=dtype, device=device)
+    return Experts(gate_up, random_weight(count, hidden, width, dtype=dtype, device=device), first)
+
+
+def random_choices(tokens, experts, top_k, device="cpu"):
+    """Later experts are far more popular than earlier ones."""
+    weights, ids = (torch.rand(tokens, experts, device=device) * torch.linspace(0.3, 1, experts).to(device)).topk(top_k)
+    return ids.int(), weights
+
+
+def worst_row_error(actual, expected):
+    actual, expected = actual.double(), expected.double()
+    assert actual.shape == expected.shape
+    return ((actual - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-30)).max().item()
