@@ -1,0 +1,1 @@
+"""The model loop: schedule a step, run it, take in its result."""

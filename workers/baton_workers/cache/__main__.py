@@ -1,0 +1,22 @@
+"""`baton cache`."""
+
+import os
+import signal
+
+import uvloop
+
+from baton_protocol import flags, logs
+from baton_protocol.settings import CacheSettings
+from baton_workers.cache.server import CacheServer
+
+
+def main() -> None:
+    settings = flags.parse(CacheSettings, prog="baton cache")
+    logs.setup("cache")
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: os._exit(0))  # there is nothing to save, and a hung pull must not delay it
+    uvloop.run(CacheServer(settings).run())
+
+
+if __name__ == "__main__":
+    flags.run_main(main)

@@ -1,0 +1,87 @@
+"""A connection to a cache. The wire is one line of JSON a message.
+
+-> {"secret": ..., "owner": ...}                  first
+-> [number, operation, arguments]                 number 0 wants no reply
+<- [number, result, error]
+"""
+
+import contextlib
+import itertools
+import socket
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+import orjson
+
+CONNECT_SECONDS = 5.0
+
+
+class CacheError(Exception):
+    """The cache refused an operation, and the message says why."""
+
+
+def line(message: Any) -> bytes:
+    return orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE)
+
+
+class CacheClient:
+    """Safe to use from any thread. The owner's pages are released when its last connection closes."""
+
+    def __init__(self, address: str, secret: str, owner: str) -> None:
+        host, _, port = address.rpartition(":")
+        self._socket = socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS)
+        self._socket.settimeout(None)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.sendall(line({"secret": secret, "owner": owner}))
+        self._lock = threading.Lock()
+        self._numbers = itertools.count(1)
+        self._replies: dict[int, Future[Any]] = {}
+        self._lost: Exception | None = None
+        self.closed: Future[None] = Future()
+        threading.Thread(target=self._read, name="cache-client", daemon=True).start()
+
+    def ask(self, operation: str, *arguments: Any) -> Future[Any]:
+        reply: Future[Any] = Future()
+        reply.set_running_or_notify_cancel()  # the cache will act on it whether or not the caller still waits
+        with self._lock:
+            if self._lost:
+                reply.set_exception(self._lost)
+                return reply
+            number = next(self._numbers)
+            self._replies[number] = reply
+            self._send([number, operation, arguments])
+        return reply
+
+    def call(self, operation: str, *arguments: Any) -> Any:
+        return self.ask(operation, *arguments).result()
+
+    def tell(self, operation: str, *arguments: Any) -> None:
+        with self._lock:
+            self._send([0, operation, arguments])
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _send(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # the reader reports the loss
+            self._socket.sendall(line(message))
+
+    def _read(self) -> None:
+        lost: Exception = ConnectionError("the cache closed the connection")
+        with contextlib.suppress(OSError, ValueError), self._socket.makefile("rb") as lines:
+            for message in lines:
+                number, result, error = orjson.loads(message)
+                if not number:
+                    lost = CacheError(error)
+                elif error:
+                    self._replies.pop(number).set_exception(CacheError(error))
+                else:
+                    self._replies.pop(number).set_result(result)
+        with self._lock:
+            self._lost = lost
+            self._socket.close()
+        for reply in self._replies.values():
+            reply.set_exception(lost)
+        self.closed.set_result(None)

@@ -1,0 +1,122 @@
+"""Fetching a lease's pages from another cache.
+
+The receiver pulls, into pages that it keeps until its own copy has ended, so no late writer can reach a page that
+has changed hands.
+"""
+
+import asyncio
+import base64
+import functools
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from baton_protocol.cluster import differences
+from baton_protocol.settings import CacheSettings
+from baton_workers.cache.client import CacheClient, CacheError
+from baton_workers.cache.ledger import Ledger
+from baton_workers.cache.memory import Block, Offer, Region
+from baton_workers.cache.ticket import Ticket
+from baton_workers.cache.transport import MappedTransport, NixlAgent, NixlTransport, Transport
+
+ANSWER_SECONDS = 10.0
+PULL_SECONDS = 60.0  # for room here and for the copy; after that, recomputing is the better bet
+RETRY_SECONDS = 0.01
+PULLER = "pull"  # the owner of pages while they are being filled
+
+
+class Peer:
+    """A connection to another cache. The pages that we read there are held for as long as it is open."""
+
+    def __init__(self, address: str, puller: "Puller") -> None:
+        self.lost = False
+        self._thread = ThreadPoolExecutor(1, "peer")  # opens, reads and closes, strictly in turn
+        self._opened = self._thread.submit(self._open, address, puller)
+
+    def _open(self, address: str, puller: "Puller") -> Transport:
+        settings, ours = puller.settings, puller.offer
+        self.client = CacheClient(address, settings.cluster_secret, f"{ours.cache_id}-{id(self)}")
+        self.client.closed.add_done_callback(lambda _: self._close())
+        try:
+            self.offer = Offer(**self.client.ask("offer").result(ANSWER_SECONDS))
+            if difference := differences(ours.shape.fingerprint, self.offer.shape.fingerprint):
+                raise CacheError(f"its {difference}")
+            if settings.transport == "mapped" or (settings.transport == "auto" and self.offer.machine == ours.machine):
+                return MappedTransport(puller.regions, self.offer)
+            metadata = self.client.ask("nixl_metadata")
+            return NixlTransport(puller.nixl, self.offer, base64.b64decode(metadata.result(PULL_SECONDS)))
+        except BaseException:
+            self.client.close()
+            raise
+
+    def _read(self, blocks: list[Block]) -> None:
+        if self.lost:
+            raise ConnectionError("the cache closed the connection")
+        if blocks:
+            self._opened.result().read(blocks)
+
+    def _close(self) -> None:
+        self.lost = True
+        self._thread.submit(lambda: self._opened.result().close())
+
+    async def opened(self) -> None:
+        try:
+            await asyncio.shield(asyncio.wrap_future(self._opened))
+        except Exception:
+            self.lost = True
+            raise
+
+    async def ask(self, operation: str, *arguments: Any) -> Any:
+        return await asyncio.wait_for(asyncio.wrap_future(self.client.ask(operation, *arguments)), ANSWER_SECONDS)
+
+    async def read(self, blocks: list[Block], on_end: Callable[[], None]) -> None:
+        """`on_end` runs once the copy can write no more, which may be long after a cancelled caller has left."""
+        copy = asyncio.wrap_future(self._thread.submit(self._read, blocks))
+        try:
+            await asyncio.shield(copy)
+        finally:
+            copy.add_done_callback(lambda _: on_end())
+
+
+class Puller:
+    def __init__(self, settings: CacheSettings, offer: Offer, regions: list[Region], ledger: Ledger) -> None:
+        self.settings, self.offer, self.regions, self._ledger = settings, offer, regions, ledger
+        self.bytes_pulled = 0
+        self._peers: dict[str, Peer] = {}
+        self._holds = itertools.count()
+        self._line = asyncio.Lock()
+
+    @functools.cached_property
+    def nixl(self) -> NixlAgent:
+        return NixlAgent(self.offer.cache_id, self.regions)
+
+    async def pull(self, ticket: Ticket, digest: str, owner: str, owners_hold: int) -> list[int] | None:
+        """Give `owner` a hold on a copy of the ticket's pages. None if the lease is stale."""
+        if ticket.address not in self._peers or self._peers[ticket.address].lost:
+            self._peers[ticket.address] = Peer(ticket.address, self)
+        peer, hold, ledger = self._peers[ticket.address], next(self._holds), self._ledger
+        await peer.opened()
+        try:
+            async with asyncio.timeout(PULL_SECONDS):
+                if not (adopted := await peer.ask("adopt", hold, ticket.lease, digest)):
+                    return None
+                pages, matched = await self._room(hold, adopted["keys"], len(adopted["pages"]))
+                # A second reference, so that the pages outlast the copy whatever becomes of the request.
+                pinned = ledger.allocator.acquire(pages, len(pages))
+                blocks = self.offer.shape.blocks(pages[matched:], peer.offer.shape, adopted["pages"][matched:])
+                await peer.read(blocks, on_end=lambda: ledger.allocator.release(pinned))
+                await peer.ask("release", hold)  # the answer proves that the pages were ours throughout the copy
+            self.bytes_pulled += sum(block.size for block in blocks) * len(self.regions)
+            ledger.publish(PULLER, hold, adopted["keys"][matched:])
+            ledger.holds[owner, owners_hold] = ledger.holds.pop((PULLER, hold))
+            return pages
+        finally:
+            peer.client.tell("release", hold)
+            ledger.release(PULLER, hold)
+
+    async def _room(self, hold: int, keys: list[str], count: int) -> tuple[list[int], int]:
+        async with self._line:
+            while not (room := self._ledger.admit(PULLER, hold, keys, count)):
+                await asyncio.sleep(RETRY_SECONDS)
+        return room

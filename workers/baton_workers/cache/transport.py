@@ -1,0 +1,81 @@
+"""Two ways to read another cache's pages. Each blocks, so each peer has a thread to run them on."""
+
+import time
+from typing import Protocol
+
+from baton_workers.cache.memory import CPU, Block, Offer, Region
+
+POLL_SECONDS = 0.0005
+
+
+class Transport(Protocol):
+    def read(self, blocks: list[Block]) -> None:
+        """Fill the blocks in every replica. Once this returns or raises, nothing more will be written."""
+
+    def close(self) -> None: ...
+
+
+class MappedTransport:
+    """On one host: attach the peer's memory, and copy."""
+
+    def __init__(self, regions: list[Region], peer: Offer) -> None:
+        self._pairs = [
+            (ours, Region(ours.device, peer.shape.size, peer.handles[index % len(peer.handles)]))
+            for index, ours in enumerate(regions)
+        ]
+
+    def read(self, blocks: list[Block]) -> None:
+        for ours, theirs in self._pairs:
+            ours.copy_from(theirs, blocks)
+
+    def close(self) -> None:
+        for _, theirs in self._pairs:
+            theirs.detach()  # or a dead peer's memory would stay allocated
+
+
+class NixlAgent:
+    """A cache's memory, registered with NIXL.
+
+    NIXL's own metadata listener is unauthenticated and stays off: metadata travels over the caches' connection.
+    """
+
+    def __init__(self, name: str, regions: list[Region]) -> None:
+        try:
+            from nixl import nixl_agent, nixl_agent_config, nixl_thread_sync_t
+        except ImportError as error:
+            raise OSError(f"pages move between hosts by NIXL: install Baton's `nixl` extra ({error})") from None
+        config = nixl_agent_config(enable_listen_thread=False, sync_mode=nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT)
+        self.agent, self.regions = nixl_agent(name, config), regions
+        self.kind = "DRAM" if regions[0].device == CPU else "VRAM"
+        self.agent.register_memory([(r.address, r.size, max(r.device, 0), "") for r in regions], self.kind)
+
+
+class NixlTransport:
+    """Between hosts: a NIXL READ."""
+
+    def __init__(self, local: NixlAgent, peer: Offer, metadata: bytes) -> None:
+        self._local, self._peer = local, peer
+        self._name = local.agent.add_remote_agent(metadata)
+
+    def read(self, blocks: list[Block]) -> None:
+        agent, kind = self._local.agent, self._local.kind
+        for index, ours in enumerate(self._local.regions):
+            replica = index % len(self._peer.addresses)
+            address, device = self._peer.addresses[replica], max(self._peer.shape.devices[replica], 0)
+            targets = [(ours.address + block.target, block.size, max(ours.device, 0)) for block in blocks]
+            sources = [(address + block.source, block.size, device) for block in blocks]
+            transfer = agent.initialize_xfer(
+                "READ", agent.get_xfer_descs(targets, kind), agent.get_xfer_descs(sources, kind), self._name
+            )
+            try:
+                state = agent.transfer(transfer)
+                while state == "PROC":
+                    time.sleep(POLL_SECONDS)
+                    state = agent.check_xfer_state(transfer)
+            finally:
+                transfer.release()
+            if state != "DONE":
+                raise OSError("the NIXL read failed")
+
+    def close(self) -> None:
+        self._local.agent.remove_remote_agent(self._name)

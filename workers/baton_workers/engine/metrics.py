@@ -1,0 +1,24 @@
+"""The engine's Prometheus series, named as vLLM names them where they mean the same."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from baton_protocol.cluster import CacheInfo
+
+running = Gauge("baton:num_requests_running", "Sequences in the running batch")
+waiting = Gauge("baton:num_requests_waiting", "Sequences that wait for pages or for a place in the batch")
+preemptions = Counter("baton:num_preemptions", "Sequences that gave up their pages, to be recomputed")
+prefix_queries = Counter("baton:prefix_cache_queries", "Prompt tokens looked up in the prefix index")
+prefix_hits = Counter("baton:prefix_cache_hits", "Prompt tokens found in the prefix index")
+cache_usage = Gauge("baton:kv_cache_usage_perc", "Share of the cache's pages in use, from 0 to 1")
+bytes_pulled = Gauge("baton:handoff_bytes_total", "Bytes that this worker's cache has pulled from other caches")
+handoff_seconds = Histogram(
+    "baton:handoff_seconds",
+    "From the first token on the prefill worker to the sequence's first step here",
+    buckets=(0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
+)
+
+
+def observe_cache(info: CacheInfo) -> None:
+    """The cache is another process, so its series are as fresh as the last question put to it."""
+    cache_usage.set(info.pages_in_use / info.pages_total)
+    bytes_pulled.set(info.bytes_pulled)
