@@ -1,0 +1,138 @@
+"""Tiny random checkpoints, saved by transformers under the published tensor names, and transformers' answers."""
+
+import functools
+import json
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+TOP_K = 32
+POSITIONS = 4096
+VOCABULARY = 384
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+EOS_ID = SPECIAL_TOKENS.index("<|im_end|>")
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = (
+    "The runner takes the baton and passes it on to the next runner, who carries it around the track. "
+    "A user asks a question, the system listens, and the assistant answers in plain words. Hello, world! "
+    "Pages of keys and values are written once and read many times while tokens stream back to the client."
+)
+
+_BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": POSITIONS,
+    "bos_token_id": 0,
+    "eos_token_id": EOS_ID,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 16.0, "original_max_position_embeddings": 256}
+_MLA = _BASE | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+# With fewer indexer heads, ReLU leaves exact ties at zero, and transformers breaks them in another way.
+_SPARSE = _MLA | {"index_topk": TOP_K, "index_n_heads": 32, "index_head_dim": 32}
+_GLM = _SPARSE | {"n_group": 1, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+_GQA = _BASE | {"num_key_value_heads": 2}
+_V2 = {
+    "q_lora_rank": None,
+    "topk_method": "group_limited_greedy",
+    "routed_scaling_factor": 2.0,
+    "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
+}
+KINDS = {
+    "v32": ("deepseek_v32", _SPARSE),
+    "glm": ("glm_moe_dsa", _GLM),
+    "glm52": ("glm_moe_dsa", _GLM | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "shared", "full"]}),
+    "v3": ("deepseek_v3", _MLA),
+    "v2": ("deepseek_v2", _MLA | _V2),
+    # The adapter's top-k is 2048, so these equal transformers up to that context.
+    "llama": ("llama", _GQA),
+    "qwen2": ("qwen2", _GQA | {"tie_word_embeddings": True}),
+    "mistral": ("mistral", _GQA | {"sliding_window": None}),
+}
+
+
+def make_checkpoint(kind, folder, seed=0, **overrides):
+    """Write a float32 model of one of `KINDS` and its tokenizer. `overrides` are fields of its config."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    folder = Path(folder)
+    model_type, fields = KINDS[kind]
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(fields | overrides)))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.dim() == 1:  # Norms start at one and biases at zero, which would hide mistakes.
+            tensor.copy_(noise * 0.2 + name.endswith("weight"))
+        else:
+            tensor.copy_(noise * tensor.shape[-1] ** -0.5)
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    _oracle.cache_clear()
+    return folder
+
+
+def write_tokenizer(folder):
+    """A byte-level BPE of exactly `VOCABULARY` tokens, with a ChatML template."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=SPECIAL_TOKENS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    assert tokenizer.get_vocab_size() == VOCABULARY
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": SPECIAL_TOKENS[0],
+        "eos_token": SPECIAL_TOKENS[EOS_ID],
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@functools.cache
+def _oracle(folder):
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    # Newer versions fetch kernels from the hub unless told not to. The oracle is the plain torch code.
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).eval()
+
+
+@torch.no_grad()
+def reference_logits(folder, token_ids):
+    """transformers' float32 logits [tokens, vocabulary]."""
+    return _oracle(str(folder))(torch.tensor([list(token_ids)]), use_cache=False).logits[0]
+
+
+@torch.no_grad()
+def greedy(folder, prompt_ids, count):
+    """transformers' next `count` greedy tokens. It does not stop at an end-of-sequence token."""
+    model, prompt = _oracle(str(folder)), torch.tensor([list(prompt_ids)])
+    model.generation_config.eos_token_id = None
+    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False)
+    return output[0, len(prompt_ids) :].tolist()

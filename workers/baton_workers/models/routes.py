@@ -1,0 +1,50 @@
+"""Which of a step's tokens take which way through attention."""
+
+from typing import Literal, NamedTuple
+
+from baton_kernels.batch import Batch, Span
+from baton_kernels.spec import AttentionSpec
+
+Way = Literal["decode", "ragged", "prefill"]
+
+
+class Route(NamedTuple):
+    """Consecutive tokens that one call of a back end serves."""
+
+    way: Way
+    rows: slice  # of the step's tokens
+    batch: Batch
+    selects: bool  # false when its tokens attend to their whole contexts
+
+
+def split(batch: Batch, spec: AttentionSpec) -> list[Route]:
+    """Routes that cover the batch in order, so that each one's tensors are slices of the step's."""
+    routes = []
+    start = batch.decode_tokens
+    if start:
+        # A captured graph must select whatever the contexts are now. A CPU can look, and skip the scoring.
+        on_cpu = batch.positions.is_cpu
+        context = max(int(batch.positions[:start].max()), 0) + 1 if on_cpu else batch.max_context
+        part = Batch(batch.positions[:start], batch.sequences[:start], context)
+        routes.append(Route("decode", slice(0, start), part, spec.top_k > 0 and (context > spec.top_k or not on_cpu)))
+    for way, spans in _runs(batch.spans, spec):
+        rows = slice(start, start + sum(span.count for span in spans))
+        # Copies, because Triton compiles another variant for a pointer that is not aligned.
+        positions, sequences = batch.positions[rows].clone(), batch.sequences[rows].clone()
+        part = Batch(positions, sequences, max(span.context for span in spans), tuple(spans))
+        routes.append(Route(way, rows, part, way == "prefill" and spec.top_k > 0))
+        start = rows.stop
+    return routes
+
+
+def _runs(spans: tuple[Span, ...], spec: AttentionSpec) -> list[tuple[Way, list[Span]]]:
+    runs: list[tuple[Way, list[Span]]] = []
+    keys = 0
+    for span in spans:
+        way: Way = "ragged" if span.context <= spec.dense_context else "prefill"
+        if not runs or runs[-1][0] != way or (way == "ragged" and keys + span.context > spec.dense_keys):
+            runs.append((way, []))
+            keys = 0
+        runs[-1][1].append(span)
+        keys += span.context
+    return runs
