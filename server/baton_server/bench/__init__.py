@@ -1,0 +1,1 @@
+"""`baton bench`: a load generator for any OpenAI-compatible server."""

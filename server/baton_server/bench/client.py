@@ -1,0 +1,114 @@
+"""A streaming client for any OpenAI-compatible server."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import orjson
+from pydantic import Field
+
+from baton_protocol.errors import StartupError
+from baton_protocol.settings import Settings
+
+_LONGEST_EVENT_BYTES = 8 << 20  # some servers repeat the prompt's token ids in the first event
+_QUOTED_CHARACTERS = 300
+
+
+class ClientSettings(Settings):
+    url: str = Field(default="http://127.0.0.1:8000", pattern=r"^https?://\S+$", description="with or without /v1")
+    api_key: str | None = Field(default=None, pattern=r"^[ -~]+$", repr=False, description="the server's bearer key")
+    model: str | None = Field(default=None, description="the name in the API (default: the server's first)")
+    timeout: float = Field(default=600, gt=0, description="seconds of silence after which a request has failed")
+
+
+class RequestError(Exception):
+    """A request was refused, or its answer did not arrive whole."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one event adds to an answer."""
+
+    text: str
+    reasoning: str
+    tokens: int  # exact if the server lists token ids; otherwise 1 for an event with any output
+    finish_reason: str | None
+    usage: dict[str, Any] | None
+
+
+def _piece(event: dict[str, Any]) -> Piece:
+    choice = (event.get("choices") or [{}])[0]
+    delta = choice.get("delta") or {}
+    text = choice.get("text") or delta.get("content") or ""
+    reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+    tokens = len(choice.get("token_ids") or ()) or int(bool(text or reasoning or delta.get("tool_calls")))
+    return Piece(text, reasoning, tokens, choice.get("finish_reason"), event.get("usage"))
+
+
+def _reason(body: bytes) -> str:
+    try:
+        return str(orjson.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return " ".join(body.decode(errors="replace").split())[:_QUOTED_CHARACTERS]
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
+        self.session, self.url, self.model = session, url.rstrip("/").removesuffix("/v1"), model
+
+    @asynccontextmanager
+    async def _call(self, method: str, path: str, body: bytes | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self.session.request(method, self.url + path, data=body) as response:
+                if response.status != 200:
+                    raise RequestError(f"{response.status}: {_reason(await response.read())}")
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise RequestError(str(error) or type(error).__name__) from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise RequestError(f"the answer is not in OpenAI's format ({error!r})") from None
+
+    async def first_model(self) -> str:
+        async with self._call("GET", "/v1/models") as response:
+            return str(orjson.loads(await response.read())["data"][0]["id"])
+
+    async def stream(self, body: dict[str, Any]) -> AsyncIterator[Piece]:
+        """A chat if the body has messages, and otherwise a completion. Raises `RequestError`."""
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, **body}
+        finished = False
+        async with self._call("POST", path, orjson.dumps(body)) as response:
+            async for line in response.content:
+                data = line.removeprefix(b"data:").strip()
+                if not line.startswith(b"data:") or data == b"[DONE]":
+                    continue
+                event = orjson.loads(data)
+                if event.get("error"):
+                    raise RequestError(_reason(data))
+                piece = _piece(event)
+                finished |= piece.finish_reason is not None
+                yield piece
+        if not finished:
+            raise RequestError("the stream ended before the answer did")
+
+
+@asynccontextmanager
+async def connect(settings: ClientSettings, *, reuse_connections: bool = True) -> AsyncIterator[Client]:
+    """A caller whose loop stands still between requests would miss the closing of an idle connection."""
+    headers = {"content-type": "application/json"}
+    if settings.api_key:
+        headers["authorization"] = f"Bearer {settings.api_key}"
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=not reuse_connections),
+        timeout=aiohttp.ClientTimeout(sock_connect=settings.timeout, sock_read=settings.timeout),
+        headers=headers,
+        read_bufsize=_LONGEST_EVENT_BYTES,
+    ) as session:
+        client = Client(session, settings.url, settings.model or "")
+        try:
+            client.model = client.model or await client.first_model()
+        except RequestError as error:
+            raise StartupError(f"cannot list the models at {client.url}: {error}") from None
+        yield client

@@ -1,0 +1,113 @@
+"""The `baton bench` command."""
+
+import random
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+import uvloop
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from tqdm import tqdm
+
+from baton_protocol import flags
+from baton_protocol.errors import StartupError
+from baton_server.bench import load
+from baton_server.bench.client import Client, ClientSettings, connect
+from baton_server.bench.results import Goals, Point, Run, summarize, table
+from baton_server.bench.workload import Workload
+
+DEFAULT_CONCURRENCY = 8
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+_ERRORS_SHOWN = 5
+_WARM_UP_TOKENS = 2  # the first to come from decoding
+
+
+class BenchSettings(Goals, Workload, ClientSettings):
+    """Load an OpenAI-compatible server, and report its latency, throughput and goodput."""
+
+    requests: int = Field(default=32, ge=0, description="at each level of load; 0 only draws the --overlay files")
+    concurrency: list[PositiveInt] = Field(
+        default=[], description=f"requests at a time; 1,4,16 is a sweep (default: {DEFAULT_CONCURRENCY})"
+    )
+    rate: list[PositiveFloat] = Field(default=[], description="Poisson arrivals a second, in place of --concurrency")
+    seed: int | None = Field(default=None, description="repeats a run's prompts, which the server may have cached")
+    label: str | None = Field(default=None, description="this run's name in the plot (default: the URL)")
+    json_file: Path | None = Field(default=None, alias="json", description="file to save the run in")
+    plot: Path | None = Field(default=None, description="a .png, .svg or .pdf of latency against throughput")
+    overlay: list[Path] = Field(default=[], description="a saved run to draw too; may be repeated")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rate and self.concurrency:
+            raise ValueError("give --rate or --concurrency, not both")
+        if self.overlay and not self.plot:
+            raise ValueError("--overlay needs --plot")
+        if not self.requests and (self.json_file or not self.overlay):
+            raise ValueError("--requests 0 needs --overlay, and has no run for --json")
+        if self.plot and self.plot.suffix.lower() not in _PLOT_FORMATS:
+            raise ValueError(f"--plot must end in one of {', '.join(_PLOT_FORMATS)}")
+        if self.plot and not find_spec("matplotlib"):
+            raise ValueError("--plot needs matplotlib: pip install 'baton-serve[plot]'")
+        for path in filter(None, (self.json_file, self.plot)):
+            if path.is_dir() or not path.parent.is_dir():
+                raise ValueError(f"cannot write {path}: it must be a file in a folder that exists")
+        return self
+
+
+async def _sweep(client: Client, settings: BenchSettings, rng: random.Random) -> AsyncIterator[Point]:
+    """Each level has its own prompts, so none gains from the cache that the last one filled."""
+    warm_up = settings.body(settings.draw(rng, settings.prompt_tokens)) | {"max_tokens": _WARM_UP_TOKENS}
+    if error := (await load.send(client, warm_up)).error:
+        raise StartupError(f"the first request to {client.url} failed: {error}")
+    for level in settings.rate or settings.concurrency or [DEFAULT_CONCURRENCY]:
+        name = f"{level:g}/s" if settings.rate else f"{level} at once"
+        bodies = settings.bodies(rng, settings.requests)
+        with tqdm(total=len(bodies), desc=name, unit="request", disable=None) as bar:
+            if settings.rate:
+                traces = await load.at_rate(client, bodies, level, rng, bar.update)
+            else:
+                traces = await load.at_concurrency(client, bodies, int(level), bar.update)
+        yield summarize(name, traces, settings)
+
+
+async def _measure(settings: BenchSettings) -> Run:
+    seed = random.getrandbits(32) if settings.seed is None else settings.seed
+    async with connect(settings) as client:
+        used = settings.model_dump(mode="json", exclude={"api_key"}) | {"seed": seed, "model": client.model}
+        run = Run(label=settings.label or client.url, settings=used, points=[])
+        try:
+            async for point in _sweep(client, settings, random.Random(seed)):
+                run.points.append(point)
+        finally:  # an interrupted sweep keeps the levels that it finished
+            if run.points:
+                print(table(run.points))
+                if settings.json_file:
+                    settings.json_file.write_text(run.model_dump_json(indent=2), encoding="utf-8")
+    return run
+
+
+def _read(path: Path) -> Run:
+    try:
+        return Run.model_validate_json(path.read_bytes())
+    except ValidationError:
+        raise StartupError(f"{path} is not a run saved by `baton bench --json`") from None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Exits with 1 if any request failed."""
+    settings = flags.parse(BenchSettings, argv, prog="baton bench")
+    try:
+        earlier = [_read(path) for path in settings.overlay]
+        measured = [uvloop.run(_measure(settings))] if settings.requests else []
+        if settings.plot:
+            from baton_server.bench.plot import draw
+
+            draw(earlier + measured).savefig(settings.plot)
+    except OSError as error:
+        raise StartupError(str(error)) from None
+    errors = sum((Counter(point.errors) for run in measured for point in run.points), Counter[str]())
+    if errors:
+        sys.exit("\n".join(f"{count} failed: {error}" for error, count in errors.most_common(_ERRORS_SHOWN)))

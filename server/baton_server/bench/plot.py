@@ -1,0 +1,28 @@
+"""Latency against throughput, a line for each run. Needs the `plot` extra."""
+
+from collections.abc import Sequence
+
+from matplotlib.figure import Figure
+
+from baton_server.bench.results import Run
+
+_PANELS = {"itl_p99_ms": "Inter-token latency, p99 (ms)", "ttft_p99_ms": "Time to first token, p99 (ms)"}
+
+
+def draw(runs: Sequence[Run]) -> Figure:
+    figure = Figure(figsize=(10, 4), dpi=120, layout="constrained")
+    for axes, (name, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
+        lines = []
+        for run in runs:
+            points = [point for point in run.points if getattr(point, name) is not None]
+            speeds = [point.output_tokens_per_second for point in points]
+            latencies = [getattr(point, name) for point in points]
+            lines += axes.plot(speeds, latencies, marker="o")
+            for point, place in zip(points, zip(speeds, latencies, strict=True), strict=True):
+                axes.annotate(point.load, place, xytext=(0, 6), textcoords="offset points", ha="center", fontsize=7)
+        axes.margins(0.12)
+        axes.set(xlabel="Output tokens a second", ylabel=title, xlim=(0, None), ylim=(0, None))
+        axes.grid(alpha=0.3)
+        for label in axes.legend(lines, [run.label for run in runs]).get_texts():
+            label.set_parse_math(False)
+    return figure

@@ -1,0 +1,61 @@
+"""The requests of a run: random prompts, shared prefixes, or long prompts among short ones."""
+
+import random
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from baton_protocol.settings import Settings
+
+# Each is one token in common vocabularies, so a prompt's length is known without the server's tokenizer.
+_WORDS = (  # noqa: SIM905
+    "time year people way day man thing woman life child world school state family student group country problem "
+    "hand part place case week company system program question work night point home water room mother area money "
+    "story fact month lot right study book eye job word business side kind head house service friend father power "
+    "hour game line end member law car city name"
+).split()
+
+Body = dict[str, Any]
+
+
+class Workload(Settings):
+    workload: Literal["random", "shared-prefix", "mixed"] = Field(default="random", description="the kind of prompts")
+    prompt_tokens: int = Field(default=256, ge=1, description="tokens of a prompt that no other prompt has")
+    output_tokens: int = Field(default=128, ge=1, description="tokens in an answer")
+    prefix_tokens: int = Field(default=1024, ge=1, description="shared-prefix: tokens ahead of each prompt")
+    prefixes: int = Field(default=4, ge=1, description="shared-prefix: how many different ones")
+    long_tokens: int = Field(default=4096, ge=1, description="mixed: tokens in a long prompt")
+    long_every: int = Field(default=16, ge=1, description="mixed: one prompt in this many is long")
+    endpoint: Literal["chat", "completions"] = Field(default="chat", description="the route to call")
+    vocab_size: int | None = Field(default=None, ge=2, description="send token ids below this, not words")
+    ignore_eos: bool = Field(default=True, description="ask for full-length answers; turn off for a strict server")
+
+    @model_validator(mode="after")
+    def _ids_need_completions(self) -> Self:
+        if self.vocab_size and self.endpoint == "chat":
+            raise ValueError("--vocab-size needs --endpoint completions: a chat takes no token ids")
+        return self
+
+    def draw(self, rng: random.Random, length: int) -> list[int]:
+        return rng.choices(range(self.vocab_size or len(_WORDS)), k=length)
+
+    def body(self, prompt: list[int]) -> Body:
+        body: Body = {"max_tokens": self.output_tokens, "temperature": 0}
+        if self.ignore_eos:
+            body["ignore_eos"] = True
+        if self.vocab_size:
+            return {**body, "prompt": prompt, "return_token_ids": True}
+        text = " ".join(_WORDS[index] for index in prompt)
+        return body | (
+            {"messages": [{"role": "user", "content": text}]} if self.endpoint == "chat" else {"prompt": text}
+        )
+
+    def bodies(self, rng: random.Random, count: int) -> list[Body]:
+        prefixes: list[list[int]] = [[]]
+        if self.workload == "shared-prefix":
+            prefixes = [self.draw(rng, self.prefix_tokens) for _ in range(self.prefixes)]
+        lengths = [self.prompt_tokens] * count
+        if self.workload == "mixed":  # from the middle of each stretch, so that short answers run on both sides of it
+            for index in range(self.long_every // 2, count, self.long_every):
+                lengths[index] = self.long_tokens
+        return [self.body(rng.choice(prefixes) + self.draw(rng, length)) for length in lengths]
