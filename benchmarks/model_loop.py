@@ -1,0 +1,238 @@
+"""The bare model against an H100's rooflines: forward pass, logits and sampler, with no scheduler and no HTTP.
+
+    python -m benchmarks.model_loop [--json FILE] [--profile]
+
+Weights are random. The default model is a slice of DeepSeek-V3.2 at its true width, which takes 30 GB of GPU memory.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from baton_kernels.batch import Batch, Span
+from baton_kernels.layout import PAGE_SIZE, LayerCache
+from baton_kernels.sampling.choose import choose_sampler
+from baton_kernels.sampling.interface import Draw
+from baton_kernels.spec import Limits
+from baton_kernels.workspace import Workspace
+from baton_protocol.errors import StartupError
+from baton_workers.cache.keys import pages_for
+from baton_workers.engine.sizing import GPU
+from baton_workers.models.config import ModelConfig
+from baton_workers.models.loader import LoadOptions, cache_layout, load_model
+from baton_workers.models.model import Transformer
+from benchmarks.roofline import decode_floor_us, prefill_floor_us
+
+DECODE_STEPS = 48
+PREFILL_RUNS = 3
+LOGITS_BYTES = 512 << 20
+PROFILE_LINES = 24
+
+Figures = dict[str, Any]
+
+
+def slice_config(layers: int = 3, dense_layers: int = 1) -> dict[str, Any]:
+    """DeepSeek-V3.2's config.json, with fewer layers."""
+    return {
+        "model_type": "deepseek_v32",
+        "num_hidden_layers": layers,
+        "first_k_dense_replace": dense_layers,
+        "vocab_size": 129280,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "max_position_embeddings": 163840,
+        "eos_token_id": 1,
+        "num_attention_heads": 128,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 2048,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 40,
+            "original_max_position_embeddings": 4096,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+        "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+    }
+
+
+class BareModel:
+    """A model over a cache of its own. The prompt has the first pages, and the decoded sequences the others."""
+
+    def __init__(self, config: ModelConfig, batch: int, context: int, prompt: int, device: torch.device) -> None:
+        self.config, self.batch, self.context, self.prompt, self.device = config, batch, context, prompt, device
+        self.layout = cache_layout(config, "fp8", torch.bfloat16 if device.type == "cuda" else torch.float32, device)
+        self.limits = Limits(GPU.prompt_tokens, batch, max(prompt, context + DECODE_STEPS), LOGITS_BYTES)
+        workspace = Workspace(device)
+        model = load_model(config, None, LoadOptions(device, self.layout, self.limits, workspace))
+        assert isinstance(model, Transformer)
+        workspace.lock()
+        self.model, self.sampler = model, choose_sampler(device)
+        self.prompt_pages, self.sequence_pages = pages_for(prompt), pages_for(context + DECODE_STEPS)
+        shape = (self.prompt_pages + batch * self.sequence_pages, config.layers, PAGE_SIZE)
+        self.pools = [
+            torch.zeros(*shape, row, dtype=torch.uint8, device=device)
+            for row in (self.layout.latent_row_bytes, self.layout.index_row_bytes)
+        ]
+
+    def prefill(self, profile: bool = False) -> Figures:
+        tokens, positions = self._random_tokens(self.prompt), self._range(self.prompt)
+        sequences, draw = torch.zeros_like(positions), self._draw(positions[-1:])
+        caches = self._caches(self._range(self.prompt_pages)[None])
+
+        def run() -> None:
+            for start in range(0, self.prompt, self.limits.tokens):
+                end = min(start + self.limits.tokens, self.prompt)
+                batch = Batch(positions[start:end], sequences[start:end], end, (Span(0, end - start, end),))
+                hidden = self.model.forward(tokens[start:end], batch, caches)
+            self.sampler(self.model.logits(hidden[-1:]), draw)
+
+        run()
+        seconds = statistics.median(self._seconds(run) for _ in range(PREFILL_RUNS))
+        if profile:
+            _print_profile("prefill", run)
+        return {
+            "prefill_roofline": prefill_floor_us(self.config, self.layout, self.prompt) / 1e6 / seconds,
+            "prefill_ms": seconds * 1e3,
+            "prefill_tokens_per_second": self.prompt / seconds,
+        }
+
+    def decode(self, profile: bool = False) -> Figures:
+        """Call `prefill` first: every sequence's context is a copy of what it wrote."""
+        pages = self._range(self.batch * self.sequence_pages)
+        for pool in self.pools:
+            pool[self.prompt_pages :] = pool[pages % max(self.prompt // PAGE_SIZE, 1)]
+        caches = self._caches(self.prompt_pages + pages.view(self.batch, -1))
+        tokens, sequences = self._random_tokens(self.batch), self._range(self.batch)
+        positions = torch.full_like(sequences, self.context)
+        draw, dense = self._draw(positions), self.model.ctx.dense
+
+        def step() -> torch.Tensor:
+            """Returns the experts that each layer's tokens chose."""
+            with mock.patch.object(dense, "experts", wraps=dense.experts) as experts:
+                hidden = self.model.forward(tokens, Batch(positions, sequences, self.limits.context), caches)
+            tokens.copy_(self.sampler(self.model.logits(hidden), draw))
+            positions.add_(1)
+            return torch.stack([call.args[1] for call in experts.mock_calls]) if experts.called else tokens[:0]
+
+        replay = _captured(step) if self.device.type == "cuda" else step
+        if profile:
+            _print_profile("decode", replay)
+        positions.fill_(self.context)
+        choices: list[torch.Tensor] = []
+        seconds = self._seconds(lambda: choices.extend(replay() for _ in range(DECODE_STEPS))) / DECODE_STEPS
+        used = statistics.fmean([len(layer.unique()) for layer in torch.cat(choices).cpu()] or [0])
+        floor = decode_floor_us(self.config, self.layout, self.batch, self.context, used)
+        return {
+            "decode_roofline": floor / 1e6 / seconds,
+            "decode_ms": seconds * 1e3,
+            "decode_tokens_per_second": self.batch / seconds,
+            "decode_experts_used": used,
+        }
+
+    def _range(self, count: int) -> torch.Tensor:
+        return torch.arange(count, dtype=torch.int32, device=self.device)
+
+    def _random_tokens(self, count: int) -> torch.Tensor:
+        return torch.randint(self.config.vocab_size, (count,), dtype=torch.int32, device=self.device)
+
+    def _draw(self, positions: torch.Tensor) -> Draw:
+        """Plain sampling at temperature 1, with a seed for each row."""
+        ones = torch.ones(len(positions), device=self.device)
+        return Draw(ones, torch.zeros_like(positions), ones, ones * 0, self._range(len(ones)).long(), positions)
+
+    def _caches(self, pages: torch.Tensor) -> list[LayerCache]:
+        latents, keys = (pool.flatten(0, 1) for pool in self.pools)
+        padded = torch.nn.functional.pad(pages, (0, pages_for(self.limits.context) - pages.shape[1]), value=-1)
+        tables = [(padded * self.config.layers + layer).clamp(min=-1) for layer in range(self.config.layers)]
+        return [LayerCache(self.layout, latents, table, keys.flatten(1), table) for table in tables]
+
+    def _seconds(self, run: Callable[[], object]) -> float:
+        wait = torch.get_device_module(self.device).synchronize
+        wait()
+        start = time.perf_counter()
+        run()
+        wait()
+        return time.perf_counter() - start
+
+
+def _captured(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = step()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return result.clone()
+
+    return replay
+
+
+def _print_profile(title: str, run: Callable[[], object]) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        run()
+        torch.cuda.synchronize()
+    kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.device_time_total)
+    print(f"{title}: {sum(kernel.device_time_total for kernel in kernels):.0f} us in kernels")
+    for kernel in kernels[:PROFILE_LINES]:
+        print(f"{kernel.device_time_total:10.0f} us {kernel.count:5} x {kernel.key[:90]}", flush=True)
+
+
+@torch.inference_mode()
+def measure(
+    config: ModelConfig, batch: int = 32, context: int = 8192, prompt: int = 32768, profile: bool = False
+) -> Figures:
+    torch.manual_seed(0)
+    bare = BareModel(config, batch, context, prompt, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return bare.prefill(profile) | bare.decode(profile) | {"backends": bare.model.backends}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", type=Path, help="a folder with a config.json, in place of the slice")
+    parser.add_argument("--layers", type=int, default=3, help="of the slice; the first is dense")
+    parser.add_argument("--batch", type=int, default=32, help="sequences that are decoded")
+    parser.add_argument("--context", type=int, default=8192, help="of each of them")
+    parser.add_argument("--prefill-tokens", type=int, default=32768)
+    parser.add_argument("--profile", action="store_true", help="print the GPU's time by kernel")
+    parser.add_argument("--json", type=Path, help="write the figures here too")
+    args = parser.parse_args()
+    if min(args.batch, args.context, args.prefill_tokens) < 1:
+        parser.error("--batch, --context and --prefill-tokens must be positive")
+    if not torch.cuda.is_available() and (args.profile or not args.model):
+        parser.error("the slice and --profile need a GPU; give a small --model to try the benchmark on the CPU")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(slice_config(args.layers)))
+            config = ModelConfig.read(args.model or Path(folder))
+        figures = json.dumps(measure(config, args.batch, args.context, args.prefill_tokens, args.profile), indent=1)
+    except StartupError as error:
+        parser.error(str(error))
+    print(figures)
+    if args.json:
+        args.json.write_text(figures)
+
+
+if __name__ == "__main__":
+    main()
