@@ -1,0 +1,156 @@
+"""Sparse decode and sparse prefill at DeepSeek-V3.2's shapes.
+
+The peers are called bare, with the padding, folding and indices that they need made ahead of the timing.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from timing import BYTES_PER_US, FLOPS_PER_US, Row, micros
+
+from baton_kernels.attention.choose import choose_decode, choose_prefill
+from baton_kernels.attention.interface import PagedAttention
+from baton_kernels.attention.support import pad_heads
+from baton_kernels.batch import Batch, Span
+from baton_kernels.cache.choose import choose_cache_ops
+from baton_kernels.layout import PAGE_SIZE, CacheLayout, LayerCache
+from baton_kernels.spec import AttentionSpec, Limits
+from baton_kernels.workspace import Workspace
+
+DEVICE = torch.device("cuda")
+LAYOUT = CacheLayout("fp8", torch.bfloat16, 512, 64, 128)
+TOP_K, SCALE, PAGES, PREFILL_TOKENS = 2048, 192**-0.5, 65536, 4096
+LIMITS = Limits(PREFILL_TOKENS, 128, 131072, 0)
+CHECKED_TOKENS = 128
+OUR_ERROR, PEER_ERROR = 0.003, 0.01  # of the result's norm; rounding it to bf16 alone costs 0.0017
+
+Attend = Callable[[], torch.Tensor]
+Choose = Callable[[str, AttentionSpec, Workspace], PagedAttention]
+
+
+def _rows() -> torch.Tensor:
+    rows = torch.empty(PAGES, PAGE_SIZE, LAYOUT.latent_row_bytes, dtype=torch.uint8, device=DEVICE)
+    for part in rows.split(PAGES // 8):
+        values = torch.randn(*part.shape[:2], LAYOUT.key_dim, device=DEVICE, dtype=torch.bfloat16)
+        part[..., :512] = (values[..., :512] * 100).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        part[..., 512:528] = (torch.rand(*part.shape[:2], 4, device=DEVICE) * 0.005 + 0.008).view(torch.uint8)
+        part[..., 528:] = values[..., 512:].view(torch.uint8)
+    return rows
+
+
+def _backend(choose: Choose, name: str, heads: int) -> PagedAttention:
+    workspace = Workspace(DEVICE)
+    backend = choose(name, AttentionSpec(DEVICE, LAYOUT, LIMITS, heads, SCALE, 192, 128, TOP_K, 64), workspace)
+    workspace.lock()
+    return backend
+
+
+def _flashmla_decode(q: torch.Tensor, rows: torch.Tensor, sets: list[torch.Tensor]) -> list[Attend]:
+    import flash_mla
+
+    padded, schedule = pad_heads(q, 64)[:, None], flash_mla.get_mla_metadata()[0]
+
+    def run(slots: torch.Tensor) -> torch.Tensor:
+        out, _ = flash_mla.flash_mla_with_kvcache(
+            padded, rows[:, :, None], None, None, 512, schedule,
+            softmax_scale=SCALE, is_fp8_kvcache=True, indices=slots[:, None], use_legacy=True,
+        )  # fmt: skip
+        return out[:, 0, : q.shape[1]]
+
+    return [partial(run, slots) for slots in sets]
+
+
+def _flashinfer_decode(q: torch.Tensor, rows: torch.Tensor, sets: list[torch.Tensor]) -> list[Attend]:
+    from flashinfer import mla
+
+    out = q.new_empty((*q.shape[:2], 512))
+    queries, results = (x.view(-1, 1, 8, x.shape[2]).split(64) for x in (q, out))
+    scratch = rows.new_empty(mla.get_sparse_mla_sm90_workspace_size_bytes(64, 1))
+    lengths = sets[0].new_full((len(queries[0]),), TOP_K)
+
+    def run(slots: torch.Tensor) -> torch.Tensor:
+        for query, chosen, result in zip(queries, slots[:, None].split(64), results, strict=True):
+            mla.sparse_mla_decode_sm90(
+                query, rows, chosen, lengths, scratch, sm_scale=SCALE, out=result, backend="specialized"
+            )
+        return out
+
+    return [partial(run, slots.repeat_interleave(q.shape[1] // 8, 0)) for slots in sets]
+
+
+def _flashmla_prefill(q: torch.Tensor, cache: LayerCache, batch: Batch, positions: torch.Tensor) -> list[Attend]:
+    import flash_mla
+
+    padded, keys = pad_heads(q, 64), q.new_empty((batch.max_context, LAYOUT.key_dim))
+    gather = choose_cache_ops(DEVICE).gather
+
+    def run() -> torch.Tensor:
+        gather(cache, batch, keys)
+        out, _, _ = flash_mla.flash_mla_sparse_fwd(padded, keys[:, None], positions[:, None], SCALE, use_legacy=True)
+        return out[:, : q.shape[1]]
+
+    return [run] * 2
+
+
+def _row(
+    op: str, q: torch.Tensor, cache: LayerCache, batch: Batch, sets: list[torch.Tensor], peers: dict[str, list[Attend]]
+) -> Row:
+    tokens, heads, _ = q.shape
+    choose = choose_prefill if batch.spans else choose_decode
+    sample = slice(None, None, max(1, tokens // CHECKED_TOKENS))
+    sampled = Batch(batch.positions[sample], batch.sequences[sample], batch.max_context)
+    want = _backend(choose, "torch", heads)(q[sample].float(), cache, sampled, sets[0][sample])
+
+    def timed(name: str, calls: list[Attend]) -> float:
+        error = float((calls[0]()[sample] - want).norm() / want.norm())
+        if not error <= (OUR_ERROR if name == "baton" else PEER_ERROR):
+            raise AssertionError(f"{op} by {name} at {heads} heads and {tokens} tokens is off by {error:.4f}")
+        return micros(calls)
+
+    def ours(name: str) -> float:
+        backend = _backend(choose, name, heads)
+        return timed(name, [partial(backend, q, cache, batch, slots) for slots in sets])
+
+    row_bytes = min(tokens * TOP_K, batch.max_context) * LAYOUT.latent_row_bytes
+    floor = max(row_bytes / BYTES_PER_US, tokens * heads * TOP_K * 2 * (LAYOUT.key_dim + 512) / FLOPS_PER_US)
+    peer_times = {name: timed(name, calls) for name, calls in peers.items()}
+    context = batch.max_context if batch.spans else TOP_K
+    return Row(op, heads, tokens, context, ours("baton"), ours("auto"), peer_times, floor)
+
+
+def _random(high: int, tokens: int) -> torch.Tensor:
+    return torch.randint(high, (tokens, TOP_K), device=DEVICE, dtype=torch.int32)
+
+
+def _decode(cache: LayerCache) -> Iterator[Row]:
+    makers = {"flash_mla": _flashmla_decode, "flashinfer": _flashinfer_decode}
+    for heads in 8, 16, 64, 128:
+        for tokens in 1, 8, 32, 128:
+            q = torch.randn(tokens, heads, LAYOUT.key_dim, device=DEVICE, dtype=torch.bfloat16)
+            sets = [_random(PAGES * PAGE_SIZE, tokens) for _ in range(max(4, 128 // tokens))]
+            zeros = sets[0].new_zeros(tokens)
+            batch = Batch(zeros + PAGES * PAGE_SIZE - 1, zeros, PAGES * PAGE_SIZE)
+            peers = {name: make(q, cache.latents, sets) for name, make in makers.items() if find_spec(name)}
+            yield _row("sparse_decode", q, cache, batch, sets, peers)
+
+
+def _prefill(cache: LayerCache) -> Iterator[Row]:
+    for heads in 16, 64, 128:
+        for context in 32768, 131072:
+            q = torch.randn(PREFILL_TOKENS, heads, LAYOUT.key_dim, device=DEVICE, dtype=torch.bfloat16)
+            chosen = _random(context, PREFILL_TOKENS)
+            slots = cache.latent_table[0, chosen // PAGE_SIZE] * PAGE_SIZE + chosen % PAGE_SIZE
+            positions = torch.arange(context - PREFILL_TOKENS, context, device=DEVICE, dtype=torch.int32)
+            batch = Batch(positions, torch.zeros_like(positions), context, (Span(0, PREFILL_TOKENS, context),))
+            peers = {"flash_mla": _flashmla_prefill(q, cache, batch, chosen)} if find_spec("flash_mla") else {}
+            yield _row("sparse_prefill", q, cache, batch, [slots] * 2, peers)
+
+
+def cases(ops: Collection[str]) -> Iterator[Row]:
+    wanted = [rows for op, rows in {"sparse_decode": _decode, "sparse_prefill": _prefill}.items() if op in ops]
+    if wanted:
+        latents, table = _rows(), torch.randperm(PAGES, device=DEVICE).int()[None]
+        for rows in wanted:
+            yield from rows(LayerCache(LAYOUT, latents, table, latents[:0, 0], table))

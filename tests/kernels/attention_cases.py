@@ -1,0 +1,96 @@
+"""Steps for the attention back ends: shuffled pages, and NaN wherever no token has written."""
+
+from typing import NamedTuple
+
+import torch
+
+from baton_kernels.attention.reference import TorchAttention
+from baton_kernels.batch import Batch, Span
+from baton_kernels.cache.reference import encode_rows, page_slots
+from baton_kernels.layout import PAGE_SIZE, CacheLayout, LayerCache
+from baton_kernels.spec import AttentionSpec, Limits
+from baton_kernels.workspace import Workspace
+
+NAN_BYTE = 0xFF  # NaN in e4m3, bf16 and float32 alike
+SMALL = 0.1  # the spread of the values for which FlashMLA states its tolerances
+
+
+class Step(NamedTuple):
+    q: torch.Tensor
+    cache: LayerCache
+    batch: Batch
+    slots: torch.Tensor | None
+
+
+def make_spec(device, heads=16, kind="fp8", top_k=2048, dims=(512, 64), dtype=torch.bfloat16):
+    layout = CacheLayout(kind, dtype, *dims, index_dim=0, plain_scale=0.25)
+    limits = Limits(tokens=512, sequences=16, context=8192, logits_bytes=0)
+    return AttentionSpec(torch.device(device), layout, limits, heads, 192**-0.5, 192, 128, top_k, 0)
+
+
+def build(make, spec):
+    workspace = Workspace(spec.device)
+    backend = make(spec, workspace)
+    workspace.lock()
+    return backend
+
+
+def make_cache(spec, contexts, spread, first_page):
+    layout, device = spec.layout, spec.device
+    blocks = [-(-context // PAGE_SIZE) for context in contexts]
+    pages = torch.randperm(sum(blocks) + 2, device=device).int() + first_page
+    latents = torch.empty(first_page + len(pages), PAGE_SIZE, layout.latent_row_bytes, dtype=torch.uint8, device=device)
+    latents[0] = latents[first_page:] = NAN_BYTE
+    table = torch.full((len(contexts), max(blocks, default=1)), -1, dtype=torch.int32, device=device)
+    for row, own, context in zip(table, pages[: sum(blocks)].split(blocks), contexts, strict=True):
+        row[: len(own)] = own
+        rows = torch.randn(context, layout.key_dim, device=device) * spread
+        # Scales then differ from row to row, and from group to group within one.
+        levels = 0.5 ** torch.randint(3, (context, 5), device=device)
+        rows *= levels.repeat_interleave(128, 1)[:, : layout.key_dim]
+        latents.flatten(0, 1)[page_slots(own, context)] = encode_rows(rows, layout)
+    return LayerCache(layout, latents, table, latents[:0, 0], table)
+
+
+def make_step(spec, contexts, counts=None, *, prefill=False, spread=SMALL, first_page=1, seed=0):
+    """The last `counts` tokens of sequences as long as `contexts`. A context of 0 stands for a padding token."""
+    torch.manual_seed(seed)
+    spans = [Span(i, 1 if counts is None else counts[i], context) for i, context in enumerate(contexts)]
+    places = [(span.context - back, span.sequence) for span in spans for back in range(span.count, 0, -1)]
+    positions, sequences = torch.tensor(places, dtype=torch.int32, device=spec.device).view(-1, 2).T.contiguous()
+    batch = Batch(positions, sequences, max(contexts, default=1), tuple(spans) if prefill else ())
+    cache = make_cache(spec, contexts, spread, first_page)
+    # Strided in both dimensions, as a slice of a wider product is.
+    wide = torch.randn(spec.heads, len(batch) + 1, spec.layout.key_dim + 16, device=spec.device) / spread
+    q = wide.to(spec.layout.dtype).transpose(0, 1)[1:, :, 16:]
+    return Step(q, cache, batch, choose_slots(cache, batch, spec.top_k) if spec.top_k else None)
+
+
+def choose_slots(cache, batch, top_k):
+    """A random choice from each token's context, with -1 at the end for short ones."""
+    every = page_slots(cache.latent_table[batch.sequences], batch.max_context)
+    every = torch.nn.functional.pad(every, (0, top_k))
+    causal = torch.arange(every.shape[1], device=every.device) <= batch.positions[:, None]
+    chosen = ((torch.rand(every.shape, device=every.device) + 1) * causal).topk(top_k).indices
+    return every.masked_fill(~causal, -1).gather(1, chosen)
+
+
+def with_holes(step):
+    """A third of the slots become -1, the first token loses all of its own, and the last keeps only its last."""
+    slots = step.slots.masked_fill(torch.rand(step.slots.shape, device=step.slots.device) < 0.3, -1)
+    slots[0] = slots[-1] = -1
+    slots[-1, -1] = step.slots[-1, 0]
+    return step._replace(slots=slots)
+
+
+def expected(spec, step):
+    return build(TorchAttention, spec)(step.q.float(), *step[1:])
+
+
+def assert_agrees(out, want):
+    """Every element within 1e-3 or 2.01 / 128 of itself, and a cosine distance within 5e-6."""
+    assert out.shape == want.shape
+    out, want = out.double(), want.double()
+    error = (out - want).abs()
+    assert ((error <= 1e-3) | (error <= 2.01 / 128 * want.abs())).all(), f"off by {error.max()}"
+    assert error.square().sum() <= 5e-6 * (out.square() + want.square()).sum()

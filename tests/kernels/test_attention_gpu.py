@@ -1,0 +1,161 @@
+"""Every GPU attention back end against the torch twin."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from baton_kernels.attention.choose import choose_decode, choose_prefill, choose_ragged
+from baton_kernels.attention.reference import TorchRagged
+from baton_kernels.attention.sdpa import SdpaRagged
+from baton_kernels.batch import Batch, Span
+from baton_kernels.layout import PAGE_SIZE
+from baton_kernels.spec import UnsupportedError
+from tests.kernels.attention_cases import assert_agrees, build, expected, make_spec, make_step, with_holes
+
+pytestmark = pytest.mark.gpu
+
+RAGGED = [1, 2, 63, 64, 65, 700, 2048, 2049, 5000]
+LIBRARIES = {"flashinfer": "flashinfer", "flashmla": "flash_mla"}
+CASES = {
+    "8 heads": ("baton", dict(heads=8)),
+    "9 heads": ("baton", dict(heads=9)),
+    "16 heads": ("baton", dict(heads=16)),
+    "40 heads": ("baton", dict(heads=40)),
+    "128 heads": ("baton", dict(heads=128)),
+    "odd top-k": ("baton", dict(top_k=99)),
+    "no indexer": ("baton", dict(top_k=0)),
+    "fp8-plain": ("baton", dict(kind="fp8-plain", heads=20)),
+    "unquantized, no indexer": ("baton", dict(kind="unquantized", top_k=0)),
+    "tiny fp8 in float32": ("baton", dict(heads=3, dims=(40, 8), top_k=24, dtype=torch.float32)),
+    "flashinfer": ("flashinfer", dict(heads=20)),
+    "flashinfer fp8-plain": ("flashinfer", dict(kind="fp8-plain")),
+    "flashmla": ("flashmla", dict(heads=16)),
+}
+
+
+def built(choose, name, spec):
+    if name in LIBRARIES:
+        pytest.importorskip(LIBRARIES[name])
+        if torch.cuda.get_device_capability()[0] != 9:
+            pytest.skip("needs a Hopper card")
+    return build(partial(choose, name), spec)
+
+
+@pytest.fixture(scope="module", params=CASES.values(), ids=CASES)
+def case(request):
+    name, shape = request.param
+    spec = make_spec("cuda", **shape)
+    return spec, built(choose_decode, name, spec), built(choose_prefill, name, spec)
+
+
+def check(spec, backend, step):
+    out = backend(*step)
+    assert out.dtype == step.q.dtype
+    assert_agrees(out, expected(spec, step))
+
+
+@pytest.mark.parametrize(
+    "contexts", [[1], [5000], [0, 300], RAGGED, RAGGED * 2, [0, 700] * 20, [2100, 5] * 70], ids=len
+)
+def test_decode_agrees_at_every_batch_size(case, contexts):
+    spec, decode, _ = case
+    check(spec, decode, make_step(spec, contexts))
+
+
+def test_decode_takes_several_tokens_of_a_sequence(case):
+    spec, decode, _ = case
+    check(spec, decode, make_step(spec, [3, 2050], [3, 4]))
+
+
+def test_prefill_agrees_on_spans_of_every_kind(case):
+    spec, _, prefill = case
+    check(spec, prefill, make_step(spec, [70, 2100, 5000, 1], [70, 130, 1, 1], prefill=True))
+
+
+def test_minus_one_may_stand_anywhere(case):
+    spec, decode, prefill = case
+    if not spec.top_k:
+        pytest.skip("takes no slots")
+    for backend, step in (decode, make_step(spec, RAGGED)), (prefill, make_step(spec, [2100], [140], prefill=True)):
+        step = with_holes(step)
+        check(spec, backend, step)
+        assert not backend(*step)[0].any()
+
+
+def test_a_padding_token_ignores_its_slots(case):
+    spec, decode, _ = case
+    step = make_step(spec, [0, 90])
+    if spec.top_k:
+        step.slots[0] = 0  # a row of NaN
+    assert not decode(*step)[0].any()
+
+
+def test_a_step_may_have_no_tokens(case):
+    spec, *backends = case
+    for backend in backends:
+        assert backend(*make_step(spec, [])).shape == (0, spec.heads, spec.layout.latent_dim)
+
+
+def test_rows_may_lie_past_four_gigabytes(case):
+    spec, decode, _ = case
+    check(spec, decode, make_step(spec, [3000, 9], first_page=2**32 // (PAGE_SIZE * spec.layout.latent_row_bytes)))
+
+
+def test_a_captured_graph_follows_new_lengths(case):
+    spec, decode, _ = case
+    step = make_step(spec, [5000, 0, 70, 2000])
+    decode(*step)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = decode(*step)
+    for contexts in [2000, 70, 0, 5000], [0, 5000, 2000, 70]:
+        new = make_step(spec, contexts, seed=contexts[0])
+        step.q.copy_(new.q)
+        step.cache.latents.copy_(new.cache.latents)
+        step.cache.latent_table.copy_(new.cache.latent_table)
+        step.batch.positions.copy_(new.batch.positions)
+        if spec.top_k:
+            step.slots.copy_(new.slots)
+        graph.replay()
+        assert_agrees(out, expected(spec, new))
+
+
+@pytest.mark.parametrize("spread", [1e-4, 1.0, 1e6])
+def test_our_kernel_keeps_its_precision_at_any_magnitude(spread):
+    spec = make_spec("cuda")
+    step = make_step(spec, RAGGED, spread=spread)
+    step.q[0] = 0
+    step.q[-1] *= 4  # a few rows then take nearly all of the weight
+    out, want = built(choose_decode, "baton", spec)(*step), expected(spec, step)
+    assert_agrees(out.double() / spread / 4, want.double() / spread / 4)
+
+
+def test_blocks_that_share_a_token_give_the_same_bits_every_time():
+    spec = make_spec("cuda")
+    decode, steps = built(choose_decode, "baton", spec), [make_step(spec, [3000] * n, seed=n) for n in (1, 8, 33)]
+    rounds = [torch.cat([decode(*step) for step in steps]) for _ in range(100)]
+    assert all(torch.equal(rounds[0], later) for later in rounds)
+
+
+@pytest.mark.parametrize("name", ["flashinfer", "sdpa"])
+def test_the_dense_route_agrees_on_fresh_and_continued_spans(name):
+    spec = make_spec("cuda", heads=4)
+    ragged = build(SdpaRagged, spec) if name == "sdpa" else built(choose_ragged, name, spec)
+    for spans in (Span(0, 200, 200), Span(1, 70, 900), Span(2, 1, 1)), (Span(0, 1, 300),):
+        tokens, keys = sum(span.count for span in spans), sum(span.context for span in spans)
+        batch = Batch(torch.empty(tokens), torch.empty(tokens), 900, spans)
+        q, k = (torch.randn(rows, 4, 192, device="cuda").bfloat16() for rows in (tokens, keys))
+        v = (torch.randn(keys, 4, 256, device="cuda") / 10).bfloat16()[..., 128:]
+        assert_agrees(ragged(q, k, v, batch), build(TorchRagged, spec)(q.float(), k, v, batch))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "named"),
+    [("flashinfer", dict(top_k=512), "512"), ("flashmla", dict(dims=(64, 16)), r"64 \+ 16"), ("trtllm", {}, r"9\.0")],
+)
+def test_a_named_back_end_says_what_it_cannot_serve(name, shape, named):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+    with pytest.raises(UnsupportedError, match=named):
+        build(partial(choose_decode, name), make_spec("cuda", **shape))
