@@ -1,0 +1,191 @@
+"""Triton kernels that write and read cache rows. Sums are float32, and a value is rounded once, when it is stored."""
+
+import triton
+import triton.language as tl
+
+from baton_kernels import layout
+
+PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
+SCALE_GROUP = tl.constexpr(layout.SCALE_GROUP)
+FP8_MAX = tl.constexpr(layout.FP8_MAX)
+MIN_SCALE = tl.constexpr(layout.MIN_SCALE)
+
+# These change from step to step, or start anywhere in a buffer, and must not cause a new compilation.
+STEP_ARGUMENTS = ["positions", "sequences", "table", "table_stride"]
+
+
+@triton.jit
+def quantise(x):
+    """e4m3 values of `x` [rows, dim], and each row's scale: the power of two at or above amax / FP8_MAX."""
+    amax = tl.maximum(tl.max(tl.abs(x), 1), MIN_SCALE * FP8_MAX)
+    # FP8_MAX is 1.75 * 256, so a mantissa above 1.75 carries into the exponent.
+    exponent = ((amax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
+    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    return (x * inverse[:, None]).to(tl.float8e4nv), (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rotate(x, cos_sin, position, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """Rotate the first WIDTH values in each row of `x` [rows, dim]."""
+    if WIDTH > 0:
+        column = tl.arange(0, x.shape[1])[None, :]
+        if INTERLEAVED:
+            second, angle, partner = column % 2 == 1, column // 2, column ^ 1
+        else:
+            second, angle, partner = column >= WIDTH // 2, column % (WIDTH // 2), (column + WIDTH // 2) % WIDTH
+        angles = cos_sin + tl.maximum(position, 0) * WIDTH + angle
+        cos, sin = tl.load(angles, column < WIDTH), tl.load(angles + WIDTH // 2, column < WIDTH)
+        other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
+        x = tl.where(column < WIDTH, x * cos + other * tl.where(second, sin, -sin), x)
+    return x
+
+
+@triton.jit
+def _load_normalised(row, column, weight, bias, eps, DIM: tl.constexpr):
+    inside = column < DIM
+    x = tl.load(row + column, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / DIM, 0.0)
+    if weight is not None:
+        x = x * tl.rsqrt(tl.sum(x * x) / DIM + eps) * tl.load(weight + column, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        x += tl.load(bias + column, inside, 0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def as_type(pointer, dtype: tl.constexpr):
+    return pointer.to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def _store_plain(out, x, mask, plain_scale):
+    if out.dtype.element_ty == tl.float8e4nv:
+        x = tl.clamp(tl.div_rn(x, plain_scale), -FP8_MAX, FP8_MAX)
+    tl.store(out, x.to(out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=STEP_ARGUMENTS)
+def write_latents(
+    rows, row_stride, weight, bias, eps, cos_sin, positions, sequences, table, table_stride, pool, plain_scale,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr, SCALED: tl.constexpr,
+    WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    GROUPS: tl.constexpr = (LATENT + SCALE_GROUP - 1) // SCALE_GROUP
+    token = tl.program_id(0)
+    position = tl.load(positions + token)
+    if position < 0:
+        return
+    page = tl.load(table + tl.load(sequences + token) * table_stride + position // PAGE_SIZE)
+    out = pool + (page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE) * ROW_BYTES
+    row = rows + token.to(tl.int64) * row_stride
+
+    group = tl.arange(0, triton.next_power_of_2(GROUPS))
+    column = group[:, None] * SCALE_GROUP + tl.arange(0, SCALE_GROUP)[None, :]
+    latent = _load_normalised(row, column, weight, bias, eps, LATENT)
+    if SCALED:
+        values, scales = quantise(latent)
+        tl.store(as_type(out, STORED) + column, values, column < LATENT)
+        tl.store(as_type(out + LATENT, tl.float32) + group, scales, group < GROUPS)
+        tail = as_type(out + LATENT + 4 * GROUPS, tl.bfloat16)
+    else:
+        _store_plain(as_type(out, STORED) + column, latent, column < LATENT, plain_scale)
+        tail = as_type(out, STORED) + LATENT
+    if ROPE > 0:
+        place = tl.arange(0, triton.next_power_of_2(ROPE))[None, :]
+        key = tl.load(row + LATENT + place, place < ROPE).to(tl.float32)
+        _store_plain(tail + place, rotate(key, cos_sin, position, WIDTH, INTERLEAVED), place < ROPE, plain_scale)
+
+
+@triton.jit(do_not_specialize=STEP_ARGUMENTS)
+def write_keys(
+    keys, key_stride, weight, bias, eps, cos_sin, positions, sequences, table, table_stride, pool,
+    DIM: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0)
+    position = tl.load(positions + token)
+    if position < 0:
+        return
+    page = tl.load(table + tl.load(sequences + token) * table_stride + position // PAGE_SIZE)
+    out = as_type(pool + page.to(tl.int64) * (PAGE_SIZE * ROW_BYTES), STORED)
+    offset = position % PAGE_SIZE
+
+    column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    key = _load_normalised(keys + token.to(tl.int64) * key_stride, column, weight, bias, eps, DIM)
+    key = rotate(key, cos_sin, position, WIDTH, INTERLEAVED)
+    if STORED.is_fp8():
+        key, scale = quantise(key)
+        tl.store(as_type(out + PAGE_SIZE * DIM, tl.float32) + offset + tl.arange(0, 1), scale)
+    tl.store(out + offset * DIM + column, key.to(STORED), column < DIM)
+
+
+@triton.jit(do_not_specialize=["positions"])
+def rotate_heads(
+    x, x_stride, x_head_stride, out, out_stride, out_head_stride, cos_sin, positions,
+    weights, weight_stride, scaled_weights,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    """Rotate a block of one token's heads. An e4m3 `out` is quantised, and the scales go into the heads' `weights`."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK).to(tl.int64)
+    column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    inside = (head < HEADS)[:, None] & (column < DIM)
+    values = tl.load(x + token * x_stride + head[:, None] * x_head_stride + column, inside, 0.0).to(tl.float32)
+    values = rotate(values, cos_sin, tl.load(positions + token), WIDTH, INTERLEAVED)
+    if weights is not None:
+        weight = tl.load(weights + token * weight_stride + head, head < HEADS).to(tl.float32)
+        if out.dtype.element_ty == tl.float8e4nv:
+            values, scales = quantise(values)
+            weight *= scales
+        tl.store(scaled_weights + token * HEADS + head, weight, head < HEADS)
+    out += token * out_stride + head[:, None] * out_head_stride + column
+    tl.store(out, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=STEP_ARGUMENTS[2:])
+def gather(
+    pool, table, table_stride, spans, out, out_stride, plain_scale,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr, SCALED: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Upconvert BLOCK rows of one span. A row of `spans` is its sequence, its context and its first row of `out`."""
+    GROUPS: tl.constexpr = (LATENT + SCALE_GROUP - 1) // SCALE_GROUP
+    span = spans + 3 * tl.program_id(1)
+    first, context = tl.program_id(0) * BLOCK, tl.load(span + 1)
+    if first >= context:
+        return
+    page = tl.load(table + tl.load(span) * table_stride + first // PAGE_SIZE)
+    position = first + tl.arange(0, BLOCK)[:, None]
+    rows = pool + (page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE) * ROW_BYTES
+    out += (tl.load(span + 2) + position).to(tl.int64) * out_stride
+
+    PLAIN: tl.constexpr = LATENT if SCALED else LATENT + ROPE
+    for start in tl.static_range(0, PLAIN, SCALE_GROUP):
+        column = start + tl.arange(0, SCALE_GROUP)[None, :]
+        inside = (position < context) & (column < PLAIN)
+        values = tl.load(as_type(rows, STORED) + column, inside).to(tl.float32)
+        scale = tl.load(as_type(rows + LATENT, tl.float32) + start // SCALE_GROUP) if SCALED else plain_scale
+        tl.store(out + column, (values * scale).to(out.dtype.element_ty), inside)
+    if SCALED and ROPE > 0:
+        place = tl.arange(0, triton.next_power_of_2(ROPE))[None, :]
+        present = (position < context) & (place < ROPE)
+        key = tl.load(as_type(rows + LATENT + 4 * GROUPS, tl.bfloat16) + place, present)
+        tl.store(out + LATENT + place, key.to(out.dtype.element_ty), present)
+
+
+@triton.jit(do_not_specialize=range(15))
+def build_tables(
+    pages, page_stride, rows, scale, scale_layer, scale_pool, offset, offset_layer, offset_pool,
+    out, out_layer, out_pool, out_row, layers, blocks, POOLS: tl.constexpr, LAYERS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Fill BLOCK entries of one sequence's tables in LAYERS layers."""
+    sequence = tl.program_id(0)
+    block = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    layer = tl.program_id(2) * LAYERS + tl.arange(0, LAYERS)[:, None].to(tl.int64)
+    page = tl.load(pages + tl.load(rows + sequence) * page_stride + block, block < blocks)
+    out += layer * out_layer + sequence * out_row + block
+    for pool in tl.static_range(POOLS):
+        times = tl.load(scale + layer * scale_layer + pool * scale_pool, layer < layers)
+        plus = tl.load(offset + layer * offset_layer + pool * offset_pool, layer < layers)
+        entry = tl.where((page < 0) | (plus < 0), -1, page * times + plus)
+        tl.store(out + pool * out_pool, entry, (layer < layers) & (block < blocks))
