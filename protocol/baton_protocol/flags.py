@@ -37,7 +37,7 @@ def _is_list(field: FieldInfo) -> bool:
 
 def _argument(field: FieldInfo) -> dict[str, Any]:
     text = field.description or ""
-    if not field.is_required() and field.default not in (None, []) and field.annotation is not bool:
+    if field.default and isinstance(field.default, str | int | float):
         text += f" (default: {field.default})"
     options: dict[str, Any] = {"help": text.replace("%", "%%")}
     if field.annotation is bool:
@@ -53,12 +53,13 @@ def parse(kind: type[S], argv: Sequence[str] | None = None, prog: str | None = N
     """A flag wins over its variable, and an empty variable is unset. A list is repeated or has commas."""
     epilog = "Each --some-flag is also read from the variable BATON_SOME_FLAG."
     parser = Parser(prog=prog, description=kind.__doc__, epilog=epilog, allow_abbrev=False)
-    for name, field in kind.model_fields.items():
+    fields = {field.alias or name: field for name, field in kind.model_fields.items()}
+    for name, field in fields.items():
         parser.add_argument(flag(name), **_argument(field))
     given = vars(parser.parse_args(argv))
 
     values = {}
-    for name, field in kind.model_fields.items():
+    for name, field in fields.items():
         value = given[name] if given[name] is not None else os.environ.get(variable(name)) or None
         if value is not None and _is_list(field):
             joined = value if isinstance(value, str) else ",".join(value)
@@ -76,7 +77,7 @@ def parse(kind: type[S], argv: Sequence[str] | None = None, prog: str | None = N
         if name not in values:
             raise StartupError(f"set {variable(name)} or {flag(name)}") from None
         source = variable(name) if given[name] is None else flag(name)
-        shown = f" {first['input']!r}" if kind.model_fields[name].repr else ""
+        shown = f" {first['input']!r}" if fields[name].repr else ""
         raise StartupError(f"{source}{shown}: {reason}") from None
 
 

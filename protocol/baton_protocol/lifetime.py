@@ -22,10 +22,12 @@ def start(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
 
     The child has its own process group, so Ctrl-C reaches only the parent, which decides how its children stop.
     """
-    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+    parent, libc = os.getpid(), ctypes.CDLL(None)
+    prctl = libc.prctl if sys.platform == "linux" else None  # looked up now, since little is safe after a fork
 
     def follow_parent() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if prctl:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
 

@@ -1,0 +1,3 @@
+from baton_server.cli import main
+
+main()

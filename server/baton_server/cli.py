@@ -1,0 +1,40 @@
+"""The `baton` command. Only the chosen subcommand is imported, so that it starts quickly."""
+
+import importlib
+import os
+import sys
+
+from baton_protocol import flags
+from baton_protocol.errors import StartupError
+
+COMMANDS = {
+    "serve": ("baton_server.launcher.serve", "start a router, workers and their caches"),
+    "router": ("baton_server.router.__main__", "start a router alone"),
+    "worker": ("baton_workers.worker", "start a worker alone"),
+    "cache": ("baton_workers.cache", "start a cache alone"),
+    "chat": ("baton_server.chat", "talk to a server"),
+    "bench": ("baton_server.bench.command", "measure a server under load"),
+}
+
+
+def _usage() -> str:
+    rows = "".join(f"  {name:8}{text}\n" for name, (_, text) in COMMANDS.items())
+    return f"usage: baton COMMAND [flags]\n\n{rows}\n`baton COMMAND --help` lists a command's flags."
+
+
+def _dispatch() -> None:
+    command, *argv = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help"):
+        print(_usage())
+    elif command == "--version":
+        print("baton", importlib.import_module("importlib.metadata").version("baton-serve"))
+    elif command not in COMMANDS:
+        raise StartupError(f"{command!r} is not a command: choose from {', '.join(COMMANDS)}")
+    elif (module := COMMANDS[command][0]).startswith("baton_workers."):  # the server imports nothing of the workers
+        os.execv(sys.executable, [sys.executable, "-P", "-m", module, *argv])
+    else:
+        importlib.import_module(module).main(argv)
+
+
+def main() -> None:
+    flags.run_main(_dispatch)

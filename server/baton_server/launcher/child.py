@@ -1,0 +1,98 @@
+"""One supervised process: started again when it dies, and killed when it hangs."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from baton_protocol import lifetime
+from baton_protocol.errors import STARTUP_EXIT_CODE, StartupError
+from baton_protocol.settings import Settings
+
+TICK_SECONDS = 0.1
+PROBE_SECONDS = 1
+FIRST_START_TRIES = 3
+MAX_BACKOFF_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class Refused(StartupError):
+    """A child stopped with a `StartupError` of its own."""
+
+
+@dataclass
+class Child:
+    name: str
+    module: str
+    settings: Settings
+    env: Mapping[str, str]
+    probe: Callable[[], Awaitable[bool]]  # whether it is well; may never return
+    hang_seconds: float
+    process: subprocess.Popen[bytes] | None = None
+    has_been_well: bool = False
+    failed_starts: int = 0  # in a row
+
+    async def keep_running(self) -> None:
+        """Raises `StartupError` if starting it again would not help."""
+        while True:
+            self.process = lifetime.spawn(self.module, self.settings, env=self.env)
+            self.failed_starts += 1
+            code = await self._watch(self.process)
+            if code == STARTUP_EXIT_CODE:
+                raise Refused(f"the {self.name} could not start")
+            ending = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
+            if not self.has_been_well and self.failed_starts >= FIRST_START_TRIES:
+                raise StartupError(f"the {self.name} {ending}, and failed to start {self.failed_starts} times")
+            pause = min(2**self.failed_starts - 1, MAX_BACKOFF_SECONDS)
+            log.warning("the %s %s; starting it again%s", self.name, ending, f" in {pause} s" if pause else "")
+            await asyncio.sleep(pause)
+
+    async def _watch(self, process: subprocess.Popen[bytes]) -> int:
+        """Its exit code. Time is counted in ticks, so that a launcher that was itself held up blames nobody."""
+        unwell = 0.0
+
+        async def keep_probing() -> None:
+            nonlocal unwell
+            while True:
+                if await self.probe():
+                    unwell, self.failed_starts, self.has_been_well = 0, 0, True
+                await asyncio.sleep(TICK_SECONDS * 2 if self.failed_starts else PROBE_SECONDS)
+
+        prober, status = asyncio.create_task(keep_probing()), psutil.Process(process.pid).status
+        try:
+            while (code := process.poll()) is None:
+                loading = self.failed_starts and status() != psutil.STATUS_STOPPED  # which may take any time
+                unwell = 0 if loading else unwell + TICK_SECONDS
+                if unwell > self.hang_seconds + PROBE_SECONDS:
+                    log.warning("the %s has hung for %g s; killing it", self.name, self.hang_seconds)
+                    process.kill()
+                    unwell = 0
+                await asyncio.sleep(TICK_SECONDS)
+        finally:
+            prober.cancel()
+        return code
+
+    async def stop(self, seconds: float) -> None:
+        """Ask it to finish its work, and give it so long."""
+        if self.process is not None:
+            self.process.terminate()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while self.process.poll() is None:
+                        await asyncio.sleep(TICK_SECONDS / 2)
+
+
+def kill_descendants() -> None:
+    """No part keeps anything that needs saving, and the kernel frees the shared memory."""
+    descendants = psutil.Process(os.getpid()).children(recursive=True)
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGKILL)
+    psutil.wait_procs(descendants, timeout=5)

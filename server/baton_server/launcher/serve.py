@@ -1,0 +1,135 @@
+"""`baton serve`."""
+
+import asyncio
+import logging
+import signal
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+
+import aiohttp
+import psutil
+
+from baton_protocol import flags, lifetime, logs
+from baton_protocol.errors import StartupError
+from baton_protocol.settings import CacheSettings, ServeSettings, WorkerSettings
+from baton_server.launcher.child import TICK_SECONDS, Child, Refused, kill_descendants
+from baton_server.launcher.plan import LOOPBACK, Plan, count_gpus, make_plan
+
+EXIT_SECONDS = 3  # what a part gets to exit in once it has nothing left to do
+
+log = logging.getLogger(__name__)
+
+
+class Launcher:
+    def __init__(self, plan: Plan, session: aiohttp.ClientSession, env: Mapping[str, str]) -> None:
+        self.plan, self.session = plan, session
+        router = plan.router
+        self.url = lifetime.http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(router.host, router.host), router.port)
+        child = partial(Child, env=env, hang_seconds=router.worker_timeout)
+        self.workers = [
+            child(f"{each.role} worker", "baton_workers.worker", each, probe=partial(self._worker_is_well, each))
+            for each in plan.workers
+        ]
+        self.caches = [
+            child("cache", "baton_workers.cache", each, probe=partial(self._cache_is_well, each))
+            for each in plan.caches
+        ]
+        self.router = child("router", "baton_server.router", router, probe=self._router_is_well)
+
+    async def _get(self, url: str, key: str | None) -> dict | None:
+        """The JSON at a URL, whatever the status. None if there is none."""
+        try:
+            async with self.session.get(url, headers={"authorization": f"Bearer {key}"}) as response:
+                return await response.json()
+        except (aiohttp.ClientError, OSError):
+            return None
+
+    async def _router_is_well(self) -> bool:
+        return await self._get(f"{self.url}/health", None) is not None
+
+    async def _worker_is_well(self, worker: WorkerSettings) -> bool:
+        info = await self._get(f"{lifetime.http_url(worker.host, worker.port)}/worker_info", worker.cluster_secret)
+        return bool(info and (info.get("ready") or info.get("draining")))
+
+    async def _cache_is_well(self, cache: CacheSettings) -> bool:
+        """A cache whose loop runs hangs up on a caller that has nothing to say. A hung one leaves the line open."""
+        try:
+            reader, writer = await asyncio.open_connection(cache.host, cache.port)
+            with closing(writer):
+                writer.write_eof()
+                await reader.read()
+        except OSError:
+            return False
+        return True
+
+    async def _announce(self) -> None:
+        while True:
+            if all(worker.has_been_well for worker in self.workers):
+                info = await self._get(f"{self.url}/cluster_info", self.plan.router.api_key) or {}
+                if info.get("refused"):
+                    raise StartupError(f"the router refused a worker: {info['refused'][0]['reason']}")
+                if sum(worker["ready"] for worker in info.get("workers", ())) >= len(self.workers):
+                    break
+            await asyncio.sleep(TICK_SECONDS)
+        seconds = time.time() - psutil.Process().create_time()
+        print(f"Baton serves {info['workers'][0]['model']} at {self.url}/v1 (ready in {seconds:.1f} s)", flush=True)
+
+    async def supervise(self) -> None:
+        """Start everything at once, and keep it running until cancelled."""
+        log.info("starting a router, %d workers and %d cache(s)", len(self.workers), len(self.caches))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for child in (*self.workers, *self.caches, self.router):
+                    tasks.create_task(child.keep_running())
+                tasks.create_task(self._announce())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def drain(self) -> None:
+        """The router first, since its requests need all the rest."""
+        log.info("finishing the running requests")
+        await self.router.stop(self.plan.router.drain_seconds + EXIT_SECONDS)
+        await asyncio.gather(*(worker.stop(EXIT_SECONDS) for worker in self.workers))
+
+
+async def _run(plan: Plan, env: Mapping[str, str]) -> None:
+    """Ctrl-C stops at once. SIGTERM drains, and a second signal ends that."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    async def until_signal(work: asyncio.Task[None]) -> int | None:
+        caught = asyncio.create_task(signals.get())
+        await asyncio.wait([work, caught], return_when=asyncio.FIRST_COMPLETED)
+        if work.done():
+            caught.cancel()
+            return work.result()
+        work.cancel()
+        await asyncio.wait([work])
+        return caught.result()
+
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+        launcher = Launcher(plan, session, env)
+        try:
+            if await until_signal(asyncio.create_task(launcher.supervise())) == signal.SIGTERM:
+                await until_signal(asyncio.create_task(launcher.drain()))
+        finally:
+            kill_descendants()
+
+
+def main(argv: list[str]) -> None:
+    settings = flags.parse(ServeSettings, argv, prog="baton serve")
+    logs.setup("serve")
+    with ExitStack() as held, tempfile.NamedTemporaryFile("w+", encoding="utf-8", prefix="baton-") as errors:
+
+        def reserve(host: str, port: int) -> int:
+            return held.enter_context(lifetime.bind(host, port)).getsockname()[1]
+
+        plan = make_plan(settings, 0 if settings.device == "cpu" else count_gpus(), reserve)
+        try:
+            asyncio.run(_run(plan, {flags.ERROR_FILE_VARIABLE: errors.name}))
+        except Refused as error:
+            raise StartupError(errors.readline() or str(error)) from None

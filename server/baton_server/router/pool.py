@@ -1,0 +1,210 @@
+"""Which workers there are and how they fare: joining, polling, refusing, and noticing one that hangs."""
+
+import asyncio
+import contextvars
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+from pydantic import ValidationError
+
+from baton_protocol.cluster import Fingerprint, Role, WorkerInfo, differences
+from baton_protocol.errors import ApiError
+from baton_protocol.settings import RouterSettings
+from baton_server.router.worker import Worker
+
+TICK_SECONDS = 0.25
+POLL_SECONDS = 1
+SLOW_SECONDS = 3  # a worker that takes longer to answer a poll gets no new legs until it does
+RELEASE_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+def identity(info: WorkerInfo) -> Fingerprint:
+    """What the workers of one pool agree on."""
+    return {"served model name": info.model, **info.fingerprint}
+
+
+class _NoReport(Exception):
+    def __init__(self, problem: str, *, refused: bool = False) -> None:
+        super().__init__(problem)
+        self.refused = refused
+
+
+class Pool:
+    def __init__(self, settings: RouterSettings) -> None:
+        self.settings = settings
+        self.workers: dict[str, Worker] = {}
+        self.model: str | None = None  # outlives the workers, so that a restart does not hide it
+        self.max_model_len = 0
+        self._last_ready: dict[Role, float] = {"prefill": -math.inf, "decode": -math.inf, "both": -math.inf}
+        self._changed = asyncio.Event()
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._releases: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, use_dns_cache=False),
+            timeout=aiohttp.ClientTimeout(),  # none: a leg may take any time while its worker answers polls
+            headers={"authorization": f"Bearer {self.settings.cluster_secret}"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+        ) as self._session:
+            for url in self.settings.worker:
+                self._add(url, static=True)
+            yield
+            for watcher in self._watchers:
+                watcher.cancel()
+            await asyncio.gather(*self._watchers, *self._releases, return_exceptions=True)
+
+    def ready(self, *roles: Role) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.ready and worker.info.role in roles]
+
+    def can_serve(self) -> bool:
+        return bool(self.ready("both") or (self.ready("prefill") and self.ready("decode")))
+
+    async def wait(self, *needs: Role) -> None:
+        """Wait for news. Raises a 503 once the pool has lacked one of these roles for `retry_seconds`."""
+        since = max(self._last_ready["both"], min(self._last_ready[role] for role in needs))
+        if time.monotonic() - since >= self.settings.retry_seconds:
+            lacking = " or ".join(role for role in needs if not self.ready(role))
+            raise ApiError(503, f"No {lacking} worker is ready.", code="no_worker")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                await self._changed.wait()
+
+    def join(self, info: WorkerInfo) -> None:
+        """Raises a 409 that names the difference. A newcomer gets work once it has answered a poll at its URL."""
+        worker = self.workers.get(info.url) or self._add(info.url, static=False)
+        if problem := self._mismatch(worker, info):
+            self._exclude(worker, problem, refused=True)
+            raise ApiError(409, problem, code="worker_mismatch")
+
+    def release(self, holder: Worker, cache_id: str, disagg_id: str) -> None:
+        """Give back a context leg's leases in the background. Any worker on the same cache can do it."""
+
+        async def send() -> None:
+            on_cache = [each for each in self.ready("prefill", "decode", "both") if each.info.cache.id == cache_id]
+            for worker in dict.fromkeys([holder, *on_cache]):
+                with suppress(aiohttp.ClientError, TimeoutError):
+                    body = {"disagg_request_id": disagg_id}
+                    async with asyncio.timeout(RELEASE_SECONDS):
+                        async with self._session.post(f"{worker.url}/release", json=body, raise_for_status=True):
+                            return
+            log.warning("could not release a lease of %s, so it is left to expire", holder.url)
+
+        _keep(self._releases, send())
+
+    async def describe(self) -> dict[str, Any]:
+        """The body of /cluster_info, from a poll made now."""
+        workers = list(self.workers.values())
+        fresh = await asyncio.gather(*map(self._refresh, workers))
+        members = [worker for worker in workers if worker.report]
+        caches = {info.cache.id: info.cache for info in fresh if info}
+        others = [
+            (worker.refused, {"url": worker.url, "reason": worker.problem}) for worker in workers if not worker.report
+        ]
+        return {
+            "workers": [
+                worker.info.model_dump() | {"url": worker.url, "ready": worker.ready, "cache": worker.info.cache.id}
+                for worker in members
+            ],
+            "caches": [cache.model_dump() for cache in caches.values()],
+            "refused": [entry for refused, entry in others if refused],
+            "unreachable": [entry for refused, entry in others if not refused],
+        }
+
+    def _add(self, url: str, *, static: bool) -> Worker:
+        if url not in self.workers:
+            self.workers[url] = Worker(url, self._session, static)
+            _keep(self._watchers, self._watch(self.workers[url]), contextvars.Context())  # with no request's id
+        return self.workers[url]
+
+    def _mismatch(self, worker: Worker, info: WorkerInfo) -> str:
+        """The members agree with each other, so any one of them speaks for the pool."""
+        member = next((each for each in self.workers.values() if each.report and each is not worker), None)
+        found = differences(identity(member.info), identity(info)) if member else ""
+        return found and f"it differs from the pool: {found}"
+
+    def _exclude(self, worker: Worker, problem: str, *, refused: bool = False) -> None:
+        if problem != worker.problem and (worker.report or refused):
+            log.warning("%s is %s: %s", worker.url, "refused" if refused else "out", problem)
+        worker.report, worker.ready, worker.problem, worker.refused = None, False, problem, refused
+
+    async def _fetch(self, worker: Worker) -> WorkerInfo:
+        try:
+            async with self._session.get(f"{worker.url}/worker_info") as response:
+                if response.status == 401:
+                    raise _NoReport("it has another cluster secret", refused=True)
+                if response.status != 200:
+                    raise _NoReport(f"it answered a poll with {response.status}")
+                info = WorkerInfo.model_validate_json(await response.read())
+        except (aiohttp.ClientError, OSError):
+            raise _NoReport("it cannot be reached") from None
+        except ValidationError:
+            raise _NoReport("its report is not of this protocol version", refused=True) from None
+        if problem := self._mismatch(worker, info):
+            raise _NoReport(problem, refused=True)
+        return info
+
+    async def _poll(self, worker: Worker) -> WorkerInfo | None:
+        try:
+            info = await self._fetch(worker)
+        except _NoReport as error:
+            self._exclude(worker, str(error), refused=error.refused)
+            return None
+        if worker.report is None:
+            log.info("%s is in: role %s, pid %d", worker.url, info.role, info.pid)
+        worker.update(info)
+        self.model = info.model
+        self.max_model_len = min(each.report.max_model_len for each in self.workers.values() if each.report)
+        if info.ready:
+            self._last_ready[info.role] = time.monotonic()
+            self._changed.set()
+            self._changed.clear()
+        elif not info.draining:
+            worker.cut()  # its engine is stuck
+        return info
+
+    async def _refresh(self, worker: Worker) -> WorkerInfo | None:
+        try:
+            async with asyncio.timeout(SLOW_SECONDS):
+                return await self._poll(worker)
+        except TimeoutError:
+            worker.ready = False
+            return None
+
+    async def _watch(self, worker: Worker) -> None:
+        """Silence is counted in ticks of this loop, not by the clock: a router that stalls must not blame others."""
+        silence, timeout = 0.0, self.settings.worker_timeout
+        while worker.static or silence < timeout:
+            poll, give_up = asyncio.create_task(self._poll(worker)), silence + timeout
+            try:
+                while silence < give_up and not (await asyncio.wait([poll], timeout=TICK_SECONDS))[0]:
+                    silence += TICK_SECONDS
+                    worker.ready &= silence < SLOW_SECONDS
+                answered = poll.done() and poll.result() is not None
+            finally:
+                poll.cancel()
+            silence = 0 if answered else silence + TICK_SECONDS
+            if silence >= timeout:
+                if worker.report:
+                    self._exclude(worker, f"it has not answered for {timeout:g} s")
+                worker.cut()
+            await asyncio.sleep(POLL_SECONDS if worker.ready else TICK_SECONDS)
+        worker.ready = False
+        worker.cut()
+        del self.workers[worker.url]
+
+
+def _keep(
+    tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None], context: contextvars.Context | None = None
+) -> None:
+    task = asyncio.create_task(work, context=context)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)

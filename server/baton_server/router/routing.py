@@ -1,0 +1,127 @@
+"""Which worker gets a leg. The router has no tokenizer, so it guesses what each cache holds from requests' text.
+
+A wrong guess costs time and never changes an answer: caches match on token ids.
+"""
+
+import bisect
+import hashlib
+import itertools
+import zlib
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+
+from baton_server.router.worker import Worker
+
+BLOCK_BYTES = 256  # about one page of English
+MAX_BLOCKS = 4096
+BLOCKS_PER_PAGE = 1.5  # remembered for each page of a cache; token ids are longer than the text that they stand for
+MAX_CACHES = 256
+COMMON_USES = 8  # a prefix that was used this often is worth having in every cache
+OVERLOAD_RATIO = 1.25
+HELD_SLACK, NEW_SLACK = 4, 1  # legs beyond that ratio that a preferred worker may have
+SKIP_SHARE, SKIP_MISSING_BLOCKS = 0.75, 6  # a little looser than the worker's own test, which has the last word
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """`keys[i]` is the hash of the salt and of the prompt's first i + 1 blocks."""
+
+    keys: list[int]
+    blocks: float
+
+    @classmethod
+    def of(cls, body: dict[str, Any], prompt_field: str) -> Self:
+        key = zlib.crc32(orjson.dumps([body.get("cache_salt") or "", body.get("tools") or None]))
+        text = memoryview(orjson.dumps(body[prompt_field]))
+        ends = range(BLOCK_BYTES, min(len(text), MAX_BLOCKS * BLOCK_BYTES) + 1, BLOCK_BYTES)
+        return cls([key := zlib.crc32(text[end - BLOCK_BYTES : end], key) for end in ends], len(text) / BLOCK_BYTES)
+
+
+def _overloaded(worker: Worker, peers: Sequence[Worker], slack: int) -> bool:
+    return worker.load > OVERLOAD_RATIO * min(peer.load for peer in peers) + slack
+
+
+def _pressure(worker: Worker) -> float:
+    info = worker.info
+    return worker.load / max(info.max_running, 1) + info.cache.pages_in_use / max(info.cache.pages_total, 1)
+
+
+class RoundRobin:
+    """The baseline. Every method takes at least one worker to choose from."""
+
+    def __init__(self) -> None:
+        self._turns = {"prompt": itertools.count(), "decode": itertools.count()}
+
+    def _rotated(self, workers: Sequence[Worker], leg: str) -> list[Worker]:
+        turn = next(self._turns[leg]) % len(workers)
+        return [*workers[turn:], *workers[:turn]]
+
+    def for_prompt(self, workers: Sequence[Worker], prefix: Prefix) -> Worker:
+        return self._rotated(workers, "prompt")[0]
+
+    def for_decode(self, workers: Sequence[Worker]) -> Worker:
+        return self._rotated(workers, "decode")[0]
+
+    def shortcut(self, workers: Sequence[Worker], prefix: Prefix) -> Worker | None:
+        """A decode worker that probably holds nearly all of the prompt."""
+        return None
+
+    def remember(self, cache_id: str, pages: int, prefix: Prefix) -> None:
+        """Note that a cache of so many pages is getting this prompt."""
+
+
+class PrefixAffinity(RoundRobin):
+    def __init__(self) -> None:
+        super().__init__()
+        self._caches: OrderedDict[str, OrderedDict[int, int]] = OrderedDict()  # each key's uses, oldest first
+
+    def _held(self, worker: Worker, prefix: Prefix) -> int:
+        known = self._caches.get(worker.info.cache.id, ())
+        return bisect.bisect(prefix.keys, False, key=lambda key: key not in known)
+
+    def _is_common(self, key: int) -> bool:
+        return sum(known.get(key, 0) for known in self._caches.values()) >= COMMON_USES
+
+    def for_prompt(self, workers: Sequence[Worker], prefix: Prefix) -> Worker:
+        """The holder of the longest prefix; else the prompt's home; else, if those are overloaded, the least loaded.
+
+        A common prefix, such as a system prompt, does not count, or one cache would attract every conversation.
+        The home depends only on the first block after it, so routers agree on it without talking to each other.
+        """
+        workers = self._rotated(workers, "prompt")
+        if not prefix.keys:
+            return min(workers, key=lambda worker: worker.load)
+        common = bisect.bisect(prefix.keys, False, key=lambda key: not self._is_common(key))
+        held = {worker: self._held(worker, prefix) for worker in workers}
+        holder = max(workers, key=lambda worker: (held[worker], -worker.load))
+        if held[holder] > min(common, len(prefix.keys) - 1) and not _overloaded(holder, workers, HELD_SLACK):
+            return holder
+        anchor = prefix.keys[min(common, len(prefix.keys) - 1)]
+        home = max(workers, key=lambda worker: hashlib.blake2b(f"{anchor} {worker.info.url}".encode()).digest())
+        return min(workers, key=lambda worker: worker.load) if _overloaded(home, workers, NEW_SLACK) else home
+
+    def for_decode(self, workers: Sequence[Worker]) -> Worker:
+        return min(self._rotated(workers, "decode"), key=_pressure)
+
+    def shortcut(self, workers: Sequence[Worker], prefix: Prefix) -> Worker | None:
+        enough = max(SKIP_SHARE * prefix.blocks, prefix.blocks - SKIP_MISSING_BLOCKS)
+        holders = [worker for worker in workers if self._held(worker, prefix) >= enough]
+        best = min(holders, key=_pressure, default=None)
+        return None if best is None or _overloaded(best, workers, HELD_SLACK) else best
+
+    def remember(self, cache_id: str, pages: int, prefix: Prefix) -> None:
+        known = self._caches.setdefault(cache_id, OrderedDict())
+        self._caches.move_to_end(cache_id)
+        for key in reversed(prefix.keys):  # the deepest is forgotten first, so what is known is always a prefix
+            known[key] = known.pop(key, 0) + 1
+        while len(known) > pages * BLOCKS_PER_PAGE:
+            known.popitem(last=False)
+        if len(self._caches) > MAX_CACHES:  # a restarted cache has a new id
+            self._caches.popitem(last=False)
+
+
+POLICIES = {"prefix": PrefixAffinity, "round-robin": RoundRobin}

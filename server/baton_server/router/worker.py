@@ -1,0 +1,120 @@
+"""One worker as a router sees it, and the calls that are open on it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import orjson
+
+from baton_protocol import logs
+from baton_protocol.cluster import WorkerInfo
+from baton_protocol.errors import ApiError
+
+
+class LegError(Exception):
+    """A worker could not finish a call, and another might."""
+
+    def __init__(self, worker: "Worker", reason: str, *, began: bool = True) -> None:
+        super().__init__(f"{worker.url} {reason}")
+        self.worker = worker
+        self.began = began  # False if the worker never took the request, which then cannot be the cause
+
+
+@dataclass(eq=False)
+class _Leg:
+    """An open call, which can be broken off without cancelling the task that made it."""
+
+    waiting: asyncio.Timeout | None = None
+    response: aiohttp.ClientResponse | None = None
+
+    def cut(self) -> None:
+        if self.response is not None:
+            self.response.close()
+        elif self.waiting is not None and not self.waiting.expired():
+            self.waiting.reschedule(0)
+
+
+@dataclass(eq=False)
+class Worker:
+    url: str
+    session: aiohttp.ClientSession
+    static: bool  # named by a flag, so it is never forgotten
+    report: WorkerInfo | None = None  # the last one, while it is a member of the pool
+    ready: bool = False
+    problem: str = "has not answered yet"
+    refused: bool = False
+    foreign_load: int = 0  # sequences at the last poll beyond our own legs: other routers', mostly
+    _legs: set[_Leg] = field(default_factory=set)
+
+    @property
+    def info(self) -> WorkerInfo:
+        assert self.report is not None
+        return self.report
+
+    @property
+    def load(self) -> int:
+        return len(self._legs) + self.foreign_load
+
+    def update(self, report: WorkerInfo) -> None:
+        self.report, self.ready, self.refused, self.problem = report, report.ready, False, ""
+        self.foreign_load = max(0, report.running + report.waiting - len(self._legs))
+
+    def cut(self) -> None:
+        """Make every open call raise `LegError`."""
+        for leg in self._legs:
+            leg.cut()
+
+    @contextmanager
+    def _open_leg(self) -> Iterator[_Leg]:
+        leg = _Leg()
+        self._legs.add(leg)
+        try:
+            yield leg
+        except aiohttp.ClientConnectorError:
+            self.ready = False  # until it answers a poll
+            raise LegError(self, "cannot be reached", began=False) from None
+        except (aiohttp.ClientError, OSError) as error:  # a cut is a TimeoutError, which is an OSError
+            self.ready = False
+            raise LegError(self, f"broke off ({type(error).__name__})") from None
+        finally:
+            self._legs.remove(leg)
+
+    @asynccontextmanager
+    async def post(
+        self, path: str, body: Any, headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.StreamReader]:
+        """The body of a 200. Leaving before its end closes the connection, which makes the worker stop.
+
+        Raises `ApiError` if the worker refuses the request, and `LegError` if it fails.
+        """
+        headers = {"x-request-id": logs.request_id.get(), "content-type": "application/json", **(headers or {})}
+        with self._open_leg() as leg:
+            async with asyncio.timeout(None) as leg.waiting:
+                leg.response = await self.session.post(
+                    self.url + path, data=aiohttp.BytesPayload(orjson.dumps(body)), headers=headers
+                )
+            async with leg.response as response:
+                if response.status != 200:
+                    raise self.error(response.status, await response.read())
+                yield response.content
+
+    async def call(self, path: str, body: Any, headers: Mapping[str, str] | None = None) -> bytes:
+        async with self.post(path, body, headers) as content:
+            return await content.read()
+
+    def error(self, status: int, raw: bytes) -> Exception:
+        """What an error body means: the client's fault or a full queue, or else this worker's failure."""
+        try:
+            error = orjson.loads(raw)["error"]
+            message, param, code = error["message"], error["param"], error["code"]
+        except (ValueError, LookupError, TypeError):
+            return LegError(self, f"answered {status} with a body that is not an error's")
+        if code == "draining" or status == 401:
+            self.ready = False
+            return LegError(self, f"answered {status} ({code})", began=False)
+        if status >= 500 or error.get("type") == "server_error":
+            return LegError(self, f"failed: {message}")
+        return ApiError(status, message, param=param, code=code)

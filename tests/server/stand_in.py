@@ -1,0 +1,196 @@
+"""A worker with no model, which speaks the routers' wire and can be told to fail.
+
+As a process: `python -m tests.server.stand_in --role decode --port 8101 [--token-seconds 0.02]`.
+"""
+
+import asyncio
+import os
+import zlib
+from collections import deque
+
+import orjson
+from fastapi import Request
+from pydantic import Field
+
+from baton_protocol import chunks, flags, lifetime, logs, web
+from baton_protocol.cluster import CacheInfo, Role, WorkerInfo
+from baton_protocol.errors import ApiError
+from baton_protocol.handoff import CREATED_HEADER
+from baton_protocol.settings import PartSettings, Port
+
+MODEL = "stand-in"
+DEFAULT_TOKENS = 8
+
+
+class StandInSettings(PartSettings):
+    role: Role = "both"
+    port: Port = 0
+    token_seconds: float = Field(default=0, description="the pause before each token but the first")
+
+
+def token_at(seed, choice, position):
+    return zlib.crc32(f"{seed} {choice} {position}".encode()) % 1000
+
+
+def expected_text(seed, count, choice=0):
+    return "".join(f" {token_at(seed, choice, position)}" for position in range(count))
+
+
+class StandIn:
+    """`faults` holds what goes wrong with the next legs, one each.
+
+    A fault is an `ApiError` to answer with, or (kind, n): after n events, "break" the connection in mid-event,
+    "end" the stream without [DONE], send an "error" event, or "hang".
+    """
+
+    def __init__(self, role, url, secret, token_seconds=0):
+        self.token_seconds = token_seconds
+        counts = dict.fromkeys(CacheInfo.model_fields, 0)
+        self.info = WorkerInfo(
+            role=role,
+            url=url,
+            pid=os.getpid(),
+            ready=True,
+            draining=False,
+            running=0,
+            waiting=0,
+            max_running=64,
+            model=MODEL,
+            max_model_len=4096,
+            backends={},
+            fingerprint={"layout": "fp8"},
+            cache=CacheInfo(**counts | {"id": url, "address": url, "pages_total": 512}),
+        )
+        self.faults = deque()
+        self.legs = deque(maxlen=1000)  # each one's request id and body
+        self.released = []
+        self.silent = False  # polls get no answer
+        self.holds_prompts = False
+        self.app = web.create_app("stand-in", key=secret)
+        self.app.get("/health")(lambda: "ok")
+        self.app.get("/worker_info")(self.worker_info)
+        self.app.post("/release")(self.release)
+        self.app.post("/tokenize")(lambda: {"tokens": [1, 2], "count": 2})
+        self.app.post("/v1/completions")(self.generate)
+        self.app.post("/v1/chat/completions")(self.generate)
+
+    @property
+    def active(self):
+        return self.app.state.traffic.active
+
+    async def worker_info(self):
+        while self.silent:
+            await asyncio.sleep(0.05)
+        draining = {"ready": False, "draining": True} if self.app.state.traffic.draining else {}
+        return web.json_response(self.info.model_dump() | draining)
+
+    async def release(self, request: Request):
+        self.released.append((await web.read_json(request))["disagg_request_id"])
+
+    async def generate(self, request: Request):
+        body = await web.read_json(request)
+        self.legs.append((logs.request_id.get(), body))
+        leg = _Leg(body, request)
+        if leg.params[0].get("only_if_cached") and not self.holds_prompts:
+            raise ApiError(409, "The prompt is not cached.")
+        fault = self.faults.popleft() if self.faults else (None, None)
+        if isinstance(fault, ApiError):
+            raise fault
+        if body.get("stream"):
+            return web.EventStream(self._stream(leg, *fault))
+        if fault[0] == "hang":
+            await web.while_connected(request.receive, asyncio.Event().wait())
+        if fault[0]:
+            raise ApiError(500, "The engine failed.")
+        return web.json_response(leg.whole())
+
+    async def _stream(self, leg, fault, after):
+        for count, event in enumerate(leg.events()):
+            if count == after:
+                if fault == "hang":
+                    await asyncio.Event().wait()
+                if fault == "error":
+                    yield chunks.event(ApiError(500, "The engine failed.").body, chunks.ERROR_ID) + chunks.DONE
+                if fault == "break":
+                    yield event[:-5]
+                    raise ConnectionAbortedError
+                return
+            if count and self.token_seconds:
+                await asyncio.sleep(self.token_seconds)
+            yield event
+
+
+class _Leg:
+    """An answer's tokens follow from the seed, after whichever tokens the router says came first."""
+
+    def __init__(self, body, request):
+        self.body, self.chat = body, "chat" in request.url.path
+        params = body.get("disaggregated_params") or {}
+        self.params = params if isinstance(params, list) else [params]
+        self.kind = self.params[0].get("request_type")
+        self.length = body.get("max_completion_tokens") or body.get("max_tokens") or DEFAULT_TOKENS
+        self.choices = range(body.get("n") or 1)
+        self.head = {
+            "id": logs.request_id.get(),
+            "created": int(request.headers.get(CREATED_HEADER, 0)),
+            "model": MODEL,
+        }
+        made = self.length * len(self.choices)
+        self.usage = {"prompt_tokens": 3, "completion_tokens": made, "total_tokens": 3 + made}
+        if self.kind == "generation_only":
+            self.given = [each["first_gen_tokens"] for each in self.params]
+            self.delivered = [each.get("delivered_tokens", 0) for each in self.params]
+        else:
+            self.given = self.params[0].get("resume_tokens") or [[] for _ in self.choices]
+            self.delivered = [len(tokens) for tokens in self.given]
+
+    def _token(self, choice, position):
+        given = self.given[choice]
+        return given[position] if position < len(given) else token_at(self.body.get("seed"), choice, position)
+
+    def _choice(self, choice, start, end, key):
+        text = "".join(f" {self._token(choice, position)}" for position in range(start, end))
+        content = {key: {"role": "assistant", "content": text}} if self.chat else {"text": text}
+        return {"index": choice, "finish_reason": "length" if end == self.length else None} | content
+
+    def whole(self):
+        context = self.kind == "context_only"
+        choices = [self._choice(choice, 0, 1 if context else self.length, "message") for choice in self.choices]
+        kind = "chat.completion" if self.chat else "text_completion"
+        response = self.head | {"object": kind, "choices": choices, "usage": self.usage}
+        if context:
+            response["prompt_token_ids_b64"] = "AQAAAAIAAAAj9wEA"
+            for choice in self.choices:
+                first = {"first_gen_tokens": [self._token(choice, 0)], "encoded_opaque_state": f"lease {choice}"}
+                choices[choice]["disaggregated_params"] = first
+        return response
+
+    def events(self):
+        head = self.head | {"object": "chat.completion.chunk" if self.chat else "text_completion"}
+        for position in range(self.length):
+            for choice in self.choices:
+                if position >= self.delivered[choice]:
+                    event_id = chunks.tokens_id(choice, [self._token(choice, position)]) if self.kind else b""
+                    data = head | {"choices": [self._choice(choice, position, position + 1, "delta")]}
+                    yield chunks.event(data, event_id)
+        if (self.body.get("stream_options") or {}).get("include_usage"):
+            yield chunks.event(head | {"choices": [], "usage": self.usage}, chunks.USAGE_ID if self.kind else b"")
+        yield chunks.DONE
+
+
+def read_events(lines):
+    """The data of each event among a stream's lines, with [DONE] as None."""
+    for line in filter(None, lines):
+        assert line.startswith("data: "), line
+        yield None if line == "data: [DONE]" else orjson.loads(line.removeprefix("data: "))
+
+
+def main():
+    settings = flags.parse(StandInSettings)
+    bound = lifetime.bind(settings.host, settings.port)
+    url = lifetime.http_url(settings.host, bound.getsockname()[1])
+    web.run(StandIn(settings.role, url, settings.cluster_secret, settings.token_seconds).app, bound, drain_seconds=30)
+
+
+if __name__ == "__main__":
+    flags.run_main(main)
