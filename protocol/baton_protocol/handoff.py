@@ -36,8 +36,8 @@ class DisaggregatedParams(Schema):
     return_prompt_token_ids_b64: bool = False
 
     # generation_only: one choice, as the context leg left it
-    first_gen_tokens: TokenIds = []
-    first_gen_log_probs: list[tuple[float, list[tuple[TokenId, float]]]] = []  # each token's own, and its rivals'
+    first_gen_tokens: TokenIds = Field(default=[])
+    first_gen_log_probs: list[tuple[float, list[tuple[TokenId, float]]]] = Field(default=[])  # (own, top)
     ctx_request_id: int | str | None = None
     encoded_opaque_state: str | None = None  # the lease
     prompt_span: tuple[int, int] | None = None  # this choice's part of the ids; None is all of them
@@ -48,7 +48,7 @@ class DisaggregatedParams(Schema):
 
     # context_and_generation
     only_if_cached: bool = False
-    resume_tokens: list[TokenIds] = []  # what the client already has, for each choice
+    resume_tokens: list[TokenIds] = Field(default=[])  # what the client already has, for each choice
 
 
 class Handoff(Schema):
@@ -58,7 +58,7 @@ class Handoff(Schema):
         list[DisaggregatedParams],
         Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),
         BeforeValidator(lambda params: [params] if isinstance(params, dict) else params),
-    ] = [DisaggregatedParams(request_type="context_and_generation")]
+    ] = Field(default=[DisaggregatedParams(request_type="context_and_generation")])
     prompt_token_ids_b64: str | None = None
     prompt_token_ids: TokenIds | None = None
 

@@ -65,7 +65,7 @@ def _small(schema: dict[str, Any]) -> dict[str, Any]:
 def _join_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    texts = []
+    texts: list[Any] = []
     for part in content:
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
         if kind not in ("text", "refusal"):

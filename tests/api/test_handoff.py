@@ -1,0 +1,147 @@
+"""However an answer is split between workers, the client gets the same one."""
+
+import json
+
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
+
+from baton_protocol import chunks
+from baton_protocol.openai import ChatRequest
+from baton_protocol.token_ids import encode_ids
+from tests.api.scripted import COMPLETIONS, HELLO, Worker, generation_leg, path_of
+from tests.text import folders
+
+SCHEMA = {"type": "object", "properties": {"a": {"enum": ["x", "é"]}, "b": {"type": "boolean"}}, "required": ["a", "b"]}
+SCHEMA["additionalProperties"] = False
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+JSON = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
+CHAT = {"messages": HELLO, "max_tokens": 90}
+GLM_CALL = "<tool_call>f<arg_key>a</arg_key><arg_value>é</arg_value></tool_call>"
+
+CASES = {
+    "noise": (None, {"prompt": "a", "max_tokens": 12, "n": 2, "logprobs": 2, "ignore_eos": True}),
+    "batch with echo": (None, {"prompt": ["Hello, 世界", "b"], "max_tokens": 3, "n": 2, "echo": True, "logprobs": 1}),
+    "split character": ("世界 🙂", {"prompt": [5, 6], "max_tokens": 20}),
+    "stop across the handoff": ("xyz and", {"prompt": "a", "stop": "xyz"}),
+    "false start of a stop": ("xy xyz", {"prompt": "a", "stop": "xyz"}),
+    "some choices end at once": (None, {"prompt": "a", "n": 4, "max_tokens": 3, "stop_token_ids": list(range(200))}),
+    "reasoning and a call": (f"hm</think>ok{GLM_CALL}", CHAT | {"tools": TOOLS, "logprobs": True, "top_logprobs": 1}),
+    "grammar after reasoning": ("hm</think>", CHAT | {"response_format": JSON, "n": 2}),
+    "forced call": ("</think>", CHAT | {"tools": TOOLS, "tool_choice": {"function": {"name": "f"}}}),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request, tmp_path):
+    script, body = CASES[request.param]
+    worker = Worker(folders.glm(tmp_path))
+    if script:
+        worker.say(script)
+    return worker, body | {"seed": 5, "return_token_ids": True, "stream_options": {"include_usage": True}}
+
+
+def by_choice(events):
+    return sorted((data for _, data in events), key=lambda data: [choice["index"] for choice in data["choices"]])
+
+
+def delivered(events, choices):
+    tokens = [[] for _ in range(choices)]
+    for name, _ in events:
+        choice, more = chunks.read_tokens_id(name)
+        tokens[choice] += more
+    return tokens
+
+
+def test_two_legs_give_what_one_worker_gives(case):
+    worker, body = case
+    leg = generation_leg(body, worker.context_leg(body))
+    assert worker.whole(leg, path_of(body)) == worker.whole(body)
+    assert by_choice(worker.events(leg, path_of(body))) == by_choice(worker.events(body))
+
+
+def test_a_stream_resumes_after_any_event(case):
+    worker, body = case
+    context = worker.context_leg(body)
+    events = worker.events(generation_leg(body, context), path_of(body))
+    for cut in range(len(events)):
+        tokens = delivered(events[:cut], len(context["choices"]))
+        colocated = body | {"disaggregated_params": {"request_type": "context_and_generation", "resume_tokens": tokens}}
+        for resumed in (generation_leg(body, context, tokens), colocated):
+            assert by_choice(events[:cut] + worker.events(resumed, path_of(body))) == by_choice(events)
+
+
+def test_the_decode_job_adopts_the_lease_and_goes_on_from_the_first_token(worker):
+    worker.say("The runner")
+    body = {"prompt": [7, 8, 9], "cache_salt": "tenant"}
+    context = worker.context_leg(body)
+    worker.whole(generation_leg(body, context), COMPLETIONS)
+    prefill, decode = worker.engine.jobs
+    assert context["prompt_token_ids_b64"] == encode_ids([7, 8, 9])
+    assert context["choices"][0]["finish_reason"] is None
+    assert (prefill.hand_off, prefill.request_id, prefill.cache_salt) == (True, "7", "tenant")
+    assert (decode.hand_off, decode.lease, decode.cache_salt) == (False, "lease 0", "tenant")
+    assert (decode.prompt.tolist(), decode.generated) == ([7, 8, 9], tuple(worker.engine.script[:1]))
+
+
+def test_a_first_token_that_completes_a_stop_string_gives_up_its_lease(worker):
+    worker.say("x and more")
+    (choice,) = worker.context_leg({"prompt": "a", "stop": "x"})["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("", "stop")
+    assert choice["disaggregated_params"]["encoded_opaque_state"] is None
+    assert worker.engine.generations[0].stopped == [0]
+
+
+def test_cached_tokens_come_from_the_context_leg(worker):
+    body = {"prompt": [5] * 200, "max_tokens": 2, "n": 2, "seed": 0}
+    worker.engine.cached = 64
+    context = worker.context_leg(body)
+    worker.engine.cached = 192
+    usage = worker.whole(generation_leg(body, context), COMPLETIONS)["usage"]
+    assert (usage["prompt_tokens"], usage["prompt_tokens_details"]) == (200, {"cached_tokens": 64})
+
+
+def test_an_answer_that_ends_on_the_prefill_worker_can_be_streamed(worker):
+    worker.say("The")
+    body = {"messages": HELLO, "max_tokens": 1, "stream_options": {"include_usage": True}}
+    state = ChatCompletionStreamState()
+    for event in chunks.as_stream(worker.context_leg(body), ChatRequest(**body)):
+        assert b"disaggregated_params" not in event
+        state.handle_chunk(ChatCompletionChunk(**json.loads(event.removeprefix(b"data: "))))
+    answer = state.current_completion_snapshot
+    assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("The", "length")
+    assert answer.usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize(("length", "cached", "status"), [(300, 256, 200), (300, 192, 409), (2000, 1728, 409)])
+def test_prefill_is_skipped_only_for_a_prompt_that_is_nearly_cached(worker, length, cached, status):
+    worker.engine.cached = cached
+    params = {"request_type": "context_and_generation", "only_if_cached": True}
+    assert worker.post({"prompt": [5] * length, "disaggregated_params": params}).status_code == status
+    assert bool(worker.engine.jobs) == (status == 200)
+
+
+def test_a_plain_list_of_ids_can_stand_for_the_base64(worker):
+    params = {"request_type": "generation_only", "first_gen_tokens": [9]}
+    body = {"prompt_token_ids": [4, 5], "disaggregated_params": params, "max_tokens": 1, "return_token_ids": True}
+    assert worker.whole(body)["choices"][0]["token_ids"] == [9]
+
+
+@pytest.mark.parametrize(
+    ("ids", "params", "param"),
+    [
+        ("AQ", {}, "prompt_token_ids_b64"),
+        ("AQA=", {}, "prompt_token_ids_b64"),
+        ("", {}, "prompt_token_ids_b64"),
+        (None, {}, "prompt_token_ids_b64"),
+        (encode_ids([folders.VOCAB_SIZE]), {}, "prompt_token_ids_b64"),
+        (encode_ids([-1]), {}, "prompt_token_ids_b64"),
+        (encode_ids([1]), {"prompt_span": [0, 2]}, "prompt_token_ids_b64"),
+        (encode_ids([1]), {"first_gen_tokens": [folders.VOCAB_SIZE]}, "first_gen_tokens"),
+        (encode_ids([1]), {"first_gen_tokens": [5] * 17}, "disaggregated_params"),
+    ],
+)
+def test_a_broken_generation_leg_never_reaches_the_engine(worker, ids, params, param):
+    body = {"prompt_token_ids_b64": ids, "disaggregated_params": {"request_type": "generation_only"} | params}
+    response = worker.post(body)
+    assert (response.status_code, response.json()["error"]["param"], worker.engine.jobs) == (400, param, [])

@@ -1,0 +1,71 @@
+"""Checkpoint folders without weights, in the three chat formats."""
+
+import json
+
+from tokenizers import AddedToken, Tokenizer
+
+from baton_protocol.settings import ModelSettings
+from baton_workers.text.model_text import ModelText
+from tests.checkpoints import EOS_ID, write_tokenizer
+
+VOCAB_SIZE = 420  # more ids than any of these tokenizers has
+
+GLM_TEMPLATE = """[gMASK]<sop>
+{%- if tools %}<|system|>{% for tool in tools %}{{ tool | tojson(ensure_ascii=False) }}{% endfor %}{% endif %}
+{%- for m in messages %}
+{%- if m.role == 'tool' %}<|observation|><tool_response>{{ m.content }}</tool_response>
+{%- elif m.role == 'assistant' %}<|assistant|><think>{{ m.reasoning_content }}</think>{{ m.content.strip() }}
+{%- for call in m.tool_calls %}<tool_call>{{ call.function.name }}
+{%- for k, v in call.function.arguments.items() %}<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor -%}
+</tool_call>{% endfor %}
+{%- else %}<|{{ m.role }}|>{{ m.content }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}{% endif %}"""
+
+ENCODER = """
+import json
+
+def encode_messages(messages, thinking_mode):
+    text = "<｜begin▁of▁sentence｜>"
+    for message in messages:
+        text += json.dumps(message.get("tools", []), ensure_ascii=False) + "<｜User｜>" + message["content"]
+        for call in message.get("tool_calls", []):
+            text += "<｜DSML｜invoke>" + str(json.loads(call["function"]["arguments"]))
+    return text + "<｜Assistant｜>" + {"thinking": "<think>", "chat": "</think>"}[thinking_mode]
+"""
+
+
+def _write(folder, model_type, special=(), plain=(), **tokenizer_config):
+    write_tokenizer(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens([AddedToken(name, normalized=True) for name in plain])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = folder / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | tokenizer_config))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, "eos_token_id": EOS_ID}))
+    return folder
+
+
+def chatml(folder):
+    return _write(folder, "llama")
+
+
+def glm(folder):
+    turns = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+    tags = [f"<{end}{name}>" for name in ("think", "tool_call", "arg_key", "arg_value") for end in ("", "/")]
+    (folder / "chat_template.jinja").write_text(GLM_TEMPLATE)
+    return _write(folder, "glm_moe_dsa", turns, tags, chat_template=None)
+
+
+def deepseek(folder):
+    """As in the published tokenizer, the turn markers are not special."""
+    (folder / "encoding").mkdir()
+    (folder / "encoding/encoding_dsv32.py").write_text(ENCODER)
+    special = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "｜DSML｜"]
+    plain = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"]
+    return _write(folder, "deepseek_v32", special, plain, chat_template=None, eos_token={"content": special[1]})
+
+
+def load(folder, **settings):
+    return ModelText(folder, ModelSettings(**settings), VOCAB_SIZE)

@@ -1,0 +1,167 @@
+"""Runs a plan on the engine, and writes what comes back as a stream of events or as one response."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import numpy as np
+
+from baton_protocol import chunks, token_ids
+from baton_protocol.errors import ApiError
+from baton_protocol.openai import ChatOptions
+from baton_workers.api import metrics
+from baton_workers.api.choices import Choice, Json, echo_of, merge
+from baton_workers.api.logprobs import finite
+from baton_workers.api.plan import Plan
+from baton_workers.engine.interface import Engine, Generation, Output
+
+log = logging.getLogger(__name__)
+
+Chunks = list[tuple[int | None, Json]]  # each token, and the member of `choices` that it made
+
+
+class Answer:
+    def __init__(self, plan: Plan, engine: Engine, *, model: str, created: int, arrived: float) -> None:
+        self._plan, self._leg, self._engine, self._arrived = plan, plan.leg, engine, arrived
+        is_chat = isinstance(plan.leg.request, ChatOptions)
+        prefix, kind = ("chatcmpl", "chat.completion") if is_chat else ("cmpl", "text_completion")
+        self._head = {"id": f"{prefix}-{plan.answer_id}", "object": kind, "created": created, "model": model}
+        self._first_outputs: dict[int, Output] = {}  # by the choice's index
+        self.streams = plan.leg.request.stream and not plan.leg.is_context
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        """One event for each token. All that a wake-up brings goes out in one write."""
+        options = self._leg.request.stream_options
+        head = self._head | {"object": chunks.CHUNK_OBJECTS[str(self._head["object"])]}
+        for_router = "disaggregated_params" in self._leg.handoff.model_fields_set
+        sent = sum(len(choice.tokens) for choice in self._plan.choices) - len(self._plan.undelivered)
+        started = False
+        try:
+            async with aclosing(self._run()) as batches:
+                async for batch in batches:
+                    usage = self._usage(sent) if options.continuous_usage_stats else None
+                    events = []
+                    for token, chunk in batch:
+                        tokens = () if token is None else (token,)
+                        sent += len(tokens)
+                        data = {**head, "choices": [chunk]}
+                        if usage:
+                            total = usage["prompt_tokens"] + sent
+                            data["usage"] = usage | {"completion_tokens": sent, "total_tokens": total}
+                        events.append(chunks.event(data, chunks.tokens_id(chunk["index"], tokens) * for_router))
+                    started = True
+                    yield b"".join(events)
+        except Exception as error:
+            if not started:
+                raise
+            if not isinstance(error, ApiError):
+                log.exception("the stream failed")
+                error = ApiError(500, "The worker failed. Its log has the cause, under this request's id.")
+            yield chunks.event(error.body, chunks.ERROR_ID * for_router) + chunks.DONE
+            return
+        usage_event = chunks.event(head | {"choices": [], "usage": self._usage(sent)}, chunks.USAGE_ID * for_router)
+        yield usage_event * options.include_usage + chunks.DONE
+
+    async def whole(self) -> Json:
+        choices: list[Json] = [{"index": choice.index} for choice in self._plan.choices]
+        async with aclosing(self._run()) as batches:
+            async for batch in batches:
+                for _, chunk in batch:
+                    merge(choices[chunk["index"]], chunk)
+        for choice in choices:
+            if "delta" in choice:
+                message = choice["message"] = {"role": "assistant", "content": None, "refusal": None} | choice.pop(
+                    "delta"
+                )
+                for call in message.get("tool_calls", ()):
+                    del call["index"]
+        usage = self._usage(sum(len(choice.tokens) for choice in self._plan.choices))
+        response = self._head | {"choices": choices, "usage": usage}
+        if self._leg.is_context:
+            self._add_handoff(response)
+        return response
+
+    async def _run(self) -> AsyncGenerator[Chunks, None]:
+        """Submits before it yields anything, so that a full queue is a refusal and not a broken stream."""
+        plan = self._plan
+        generation = self._engine.submit([job for _, job in plan.running]) if plan.running else None
+        try:
+            if plan.undelivered:
+                yield plan.undelivered
+            histogram, since = metrics.FIRST_TOKEN, self._arrived
+            while generation and (outputs := await generation.outputs()):
+                now = time.monotonic()
+                histogram.observe(now - since)
+                histogram, since = metrics.BETWEEN_TOKENS, now
+                if batch := await self._take(outputs, generation):
+                    yield batch
+            if not self._leg.is_context and not all(choice.finish for choice in plan.choices):
+                raise ApiError(500, "The engine ended a job before its answer was complete.")
+            metrics.WHOLE_LEG.observe(time.monotonic() - self._arrived)
+        except BaseException:
+            if self._leg.is_context:  # nobody will hear of the leases that it has already
+                self._engine.release(plan.job_id)
+            raise
+        finally:
+            if generation:
+                generation.close()
+
+    async def _take(self, outputs: list[Output], generation: Generation) -> Chunks:
+        batch: Chunks = []
+        for output in outputs:
+            choice, _ = self._plan.running[output.choice]
+            if choice.finish:  # the engine was ahead of a stop string
+                continue
+            self._first_outputs.setdefault(choice.index, output)
+            if output.prompt_logprobs is not None:
+                choice.echo = await asyncio.to_thread(echo_of, choice.prompt, choice.rules, output.prompt_logprobs)
+            batch.append((output.token, choice.take(output.token, output.logprob)))
+            if choice.finish:
+                if output.finish in (None, "hand_off"):
+                    generation.stop(output.choice)
+                metrics.FINISHED.labels(choice.finish).inc()
+        return batch
+
+    def _usage(self, completion_tokens: int) -> Json:
+        leg, n = self._leg, self._leg.request.n
+        prompt_tokens, cached = sum(len(prompt.ids) for prompt in leg.prompts), 0
+        if leg.params.ctx_usage:
+            cached = leg.params.ctx_usage.prompt_tokens_details.cached_tokens
+        elif not leg.is_generation:
+            # A prompt counts once. Its later choices may find in the cache what the first one has just computed.
+            for first in range(0, len(self._plan.choices), n):
+                outputs = filter(None, map(self._first_outputs.get, range(first, first + n)))
+                cached += min((output.cached_tokens for output in outputs), default=0)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": min(cached, prompt_tokens)},
+        }
+
+    def _add_handoff(self, response: Json) -> None:
+        leg = self._leg
+        ids = np.concatenate([prompt.ids for prompt in leg.prompts])
+        if leg.params.return_prompt_token_ids_b64:
+            response[token_ids.FIELD] = token_ids.encode_ids(ids)
+        else:
+            response["prompt_token_ids"] = ids.tolist()
+        ends = np.cumsum([len(prompt.ids) for prompt in leg.prompts]).tolist()
+        for choice, written in zip(self._plan.choices, response["choices"], strict=True):
+            written["disaggregated_params"] = self._handoff_of(choice, ends[choice.index // leg.request.n])
+
+    def _handoff_of(self, choice: Choice, prompt_end: int) -> Json:
+        output, request_id = self._first_outputs[choice.index], self._leg.params.disagg_request_id
+        return {
+            "request_type": "context_only",
+            "disagg_request_id": request_id,
+            "ctx_request_id": self._plan.job_id if request_id is None else request_id,
+            "first_gen_tokens": choice.tokens,
+            "first_gen_log_probs": [tuple(finite(output.logprob))] if output.logprob else None,
+            "encoded_opaque_state": None if choice.finish else output.lease,
+            "prompt_span": (prompt_end - len(choice.prompt.ids), prompt_end),
+            "in_reasoning": choice.prompt.in_reasoning,
+            "echo": choice.echo and dict(choice.echo),
+        }

@@ -1,0 +1,124 @@
+"""A worker's HTTP server: the OpenAI routes, with the handoff's fields, and what routers ask besides."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+
+from baton_protocol import lifetime, web
+from baton_protocol.cluster import WorkerInfo
+from baton_protocol.errors import ApiError, StartupError
+from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest
+from baton_protocol.settings import WorkerSettings
+from baton_workers.api.joining import announce
+from baton_workers.api.service import Service
+from baton_workers.engine.interface import Engine
+from baton_workers.text.model_text import ModelText
+
+MAX_LEG_BYTES = 4 * web.MAX_BODY_BYTES  # a leg is a client's body, written again, and the handoff's fields
+
+log = logging.getLogger(__name__)
+
+
+class WorkerApp:
+    def __init__(self, engine: Engine, text: ModelText, settings: WorkerSettings, url: str) -> None:
+        self._engine, self._settings, self._url = engine, settings, url
+        self._model = settings.served_model_name or settings.model
+        self._service = Service(engine, text, self._model)
+        self.refusal: str | None = None  # why a router would not have this worker
+        self.app = app = web.create_app(
+            "Baton worker", key=settings.cluster_secret, public=("/health", "/metrics"), lifespan=self._lifespan
+        )
+        # Plain Starlette routes: FastAPI's would solve dependencies for each request, and there are none.
+        app.add_route("/v1/chat/completions", self._generate, ["POST"])
+        app.add_route("/v1/completions", self._generate, ["POST"])
+        app.add_route("/release", self._release, ["POST"])
+        app.add_route("/tokenize", self._convert, ["POST"])
+        app.add_route("/detokenize", self._convert, ["POST"])
+        app.add_route("/worker_info", self._worker_info, ["GET"])
+        app.add_route("/health", self._health, ["GET"])
+        app.add_route("/metrics", self._metrics, ["GET"])
+
+    async def _generate(self, request: Request) -> Response:
+        body = await web.read_json(request, MAX_LEG_BYTES)
+        stamp = request.headers.get(CREATED_HEADER, "")
+        created = int(stamp) if stamp.isdecimal() and len(stamp) < 19 else int(time.time())
+
+        async def respond() -> Response:
+            answer = await self._service.answer(body, chat="chat" in request.scope["path"], created=created)
+            return web.EventStream(answer.events()) if answer.streams else web.json_response(await answer.whole())
+
+        return await web.while_connected(request.receive, respond())
+
+    async def _release(self, request: Request) -> Response:
+        self._engine.release(str(web.validate(ReleaseRequest, await web.read_json(request)).disagg_request_id))
+        return web.json_response({})
+
+    async def _convert(self, request: Request) -> Response:
+        convert = self._service.tokenize if request.scope["path"] == "/tokenize" else self._service.detokenize
+        return web.json_response(await asyncio.to_thread(convert, await web.read_json(request, MAX_LEG_BYTES)))
+
+    async def _worker_info(self, request: Request) -> Response:
+        return web.json_response((await self._describe()).model_dump())
+
+    async def _health(self, request: Request) -> Response:
+        if self._engine.load().stuck:
+            raise ApiError(503, "The engine's loop is stuck.", code="stuck")
+        if self.app.state.traffic.draining:
+            raise ApiError(503, "The worker is shutting down.", code="draining")
+        return web.json_response({"status": "ok"})
+
+    async def _metrics(self, request: Request) -> Response:
+        await self._engine.cache_info()  # brings the cache's series up to date
+        return Response(prometheus_client.generate_latest(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def _describe(self) -> WorkerInfo:
+        engine, cache = self._engine, await self._engine.cache_info()
+        load, draining = engine.load(), self.app.state.traffic.draining
+        return WorkerInfo(
+            role=self._settings.role,
+            url=self._url,
+            pid=os.getpid(),
+            ready=not (draining or load.stuck),
+            draining=draining,
+            running=load.running,
+            waiting=load.waiting,
+            max_running=engine.max_running,
+            model=self._model,
+            max_model_len=engine.max_model_len,
+            backends=engine.backends,
+            fingerprint=engine.fingerprint,
+            cache=cache,
+        )
+
+    @asynccontextmanager
+    async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+        tasks = [asyncio.create_task(self._join(router)) for router in self._settings.router]
+        yield
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _join(self, router: str) -> None:
+        self.refusal = await announce(router, self._settings.cluster_secret, self._describe)
+        if not self.app.state.traffic.draining:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def serve(engine: Engine, folder: Path, settings: WorkerSettings) -> None:
+    """Blocks until the worker has drained. Must run on the main thread."""
+    text = ModelText(folder, settings, engine.vocab_size)
+    bound = lifetime.bind(settings.host, settings.port)
+    url = lifetime.http_url(settings.reachable_host, bound.getsockname()[1])
+    worker = WorkerApp(engine, text, settings, url)
+    log.info("serving at %s", url)
+    web.run(worker.app, bound, settings.drain_seconds)
+    if worker.refusal:
+        raise StartupError(worker.refusal)

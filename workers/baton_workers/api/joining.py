@@ -1,0 +1,35 @@
+"""A worker announces itself to its routers, again and again, so that a restarted router finds it too."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+import httpx
+
+from baton_protocol.cluster import WorkerInfo
+
+ANNOUNCE_SECONDS = 1.0
+TIMEOUT_SECONDS = 5.0
+_REFUSALS = (401, 409)  # another secret, or another model: trying again would not help
+
+log = logging.getLogger(__name__)
+
+
+async def announce(router: str, secret: str, describe: Callable[[], Awaitable[WorkerInfo]]) -> str:
+    """Runs until the router refuses this worker, and returns the reason."""
+    headers, last_state = {"authorization": f"Bearer {secret}"}, ""
+    async with httpx.AsyncClient(headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False) as client:
+        while True:
+            try:
+                response = await client.post(f"{router.rstrip('/')}/workers", json=(await describe()).model_dump())
+                if response.status_code in _REFUSALS:
+                    return f"the router at {router} refused this worker: {response.json()['error']['message']}"
+                state = "joined" if response.is_success else f"cannot join (status {response.status_code})"
+            except (httpx.UnsupportedProtocol, httpx.InvalidURL):
+                return f"--router: {router} is not an http:// or https:// URL"
+            except Exception as error:  # the router or the cache may be restarting
+                state = f"cannot join ({error!r})"
+            if state != last_state:
+                log.info("router %s: %s", router, state)
+            last_state = state
+            await asyncio.sleep(ANNOUNCE_SECONDS)

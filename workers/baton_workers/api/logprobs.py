@@ -1,0 +1,42 @@
+"""Log-probabilities in the two shapes that OpenAI gives them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from baton_workers.engine.interface import Logprob
+
+LOWEST = -9999.0  # JSON has no minus infinity
+
+
+def finite(logprob: Logprob) -> Logprob:
+    return Logprob(max(LOWEST, logprob.value), [(token, max(LOWEST, value)) for token, value in logprob.top])
+
+
+def chat_logprobs(pieces: Sequence[bytes], token: int, logprob: Logprob) -> dict[str, Any]:
+    def entry(token: int, value: float) -> dict[str, Any]:
+        return {"token": _label(pieces, token), "logprob": value, "bytes": list(pieces[token])}
+
+    value, top = finite(logprob)
+    return {"content": [entry(token, value) | {"top_logprobs": [entry(*rival) for rival in top]}], "refusal": None}
+
+
+def completion_logprobs(
+    pieces: Sequence[bytes], tokens: Sequence[int], logprobs: Sequence[Logprob | None], offsets: Sequence[int]
+) -> dict[str, list[Any]]:
+    """A token is always among its own `top_logprobs`, with exactly its own value."""
+    labels = [_label(pieces, token) for token in tokens]
+    known = [logprob and finite(logprob) for logprob in logprobs]
+    tops = [
+        logprob and {_label(pieces, token): value for token, value in logprob.top} | {label: logprob.value}
+        for label, logprob in zip(labels, known, strict=True)
+    ]
+    values = [logprob and logprob.value for logprob in known]
+    return {"tokens": labels, "token_logprobs": values, "top_logprobs": tops, "text_offset": list(offsets)}
+
+
+def _label(pieces: Sequence[bytes], token: int) -> str:
+    """Labels are keys, so tokens without a text of their own must not share one."""
+    try:
+        return pieces[token].decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in pieces[token])

@@ -1,0 +1,226 @@
+"""From a checked request to its choices and the engine's jobs. Tokens that other workers made are replayed here."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton_protocol.handoff import DisaggregatedParams, Handoff
+from baton_protocol.openai import ChatOptions, ChosenTool, CompletionOptions, refusal
+from baton_protocol.token_ids import checked_ids
+from baton_workers.api.choices import ChatChoice, Choice, CompletionChoice, Json, Rules, echo_of
+from baton_workers.api.prompts import Prompt
+from baton_workers.engine.interface import Job, Logprob, Sampling
+from baton_workers.text.grammar import Grammar
+from baton_workers.text.model_text import ModelText
+from baton_workers.text.parser import Dialect, Parser
+
+COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+SEED_STRIDE = 0x9E3779B97F4A7C15  # between a prompt's choices, so that seeds 1 and 2 have no choice in common
+QUICK_TOKENS = 32  # so many choices or replayed tokens take less time than a switch of threads
+
+
+@dataclass(frozen=True)
+class Leg:
+    """What one HTTP request asks of this worker."""
+
+    request: ChatOptions | CompletionOptions
+    handoff: Handoff
+    prompts: list[Prompt]
+
+    @property
+    def params(self) -> DisaggregatedParams:
+        return self.handoff.disaggregated_params[0]
+
+    @property
+    def is_context(self) -> bool:
+        return self.params.request_type == "context_only"
+
+    @property
+    def is_generation(self) -> bool:
+        return self.params.request_type == "generation_only"
+
+    @property
+    def echoes(self) -> bool:
+        return isinstance(self.request, CompletionOptions) and self.request.echo
+
+    @property
+    def logprobs(self) -> int | None:
+        request = self.request
+        if isinstance(request, ChatOptions):
+            return request.top_logprobs if request.logprobs else None
+        return request.logprobs
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.echoes and self.logprobs is not None and not self.is_generation
+
+    @property
+    def is_constrained(self) -> bool:
+        must_call = isinstance(self.request, ChatOptions) and self.request.must_call
+        return must_call or self.request.response_format.type != "text"
+
+    @property
+    def is_quick_to_plan(self) -> bool:
+        replayed = sum(len(params.first_gen_tokens) for params in self.handoff.disaggregated_params)
+        replayed += sum(map(len, self.params.resume_tokens))
+        small = max(replayed, len(self.prompts) * self.request.n) <= QUICK_TOKENS
+        return small and not self.is_constrained and not self.echoes
+
+
+@dataclass
+class Plan:
+    leg: Leg
+    answer_id: str
+    job_id: str
+    choices: list[Choice] = field(default_factory=list)
+    running: list[tuple[Choice, Job]] = field(default_factory=list)  # those that the replay did not finish
+    undelivered: list[tuple[int | None, Json]] = field(default_factory=list)  # replayed tokens and their chunks
+
+
+class Planner:
+    def __init__(self, leg: Leg, text: ModelText, max_model_len: int, request_id: str) -> None:
+        self._leg, self._text, self._max_model_len = leg, text, max_model_len
+        request = self._request = leg.request
+        self._seed = secrets.randbits(63) if request.seed is None else request.seed
+        self._tools: dict[str, Any] = {}
+        self._one_call = False
+        if isinstance(request, ChatOptions):
+            self._tools = {function.name: function.parameters for function in request.callable_tools}
+            self._one_call = isinstance(request.tool_choice, ChosenTool) or not request.parallel_tool_calls
+        answer_id = hashlib.blake2b(f"{request_id} {self._seed}".encode(), digest_size=12).hexdigest()
+        job_id = secrets.token_hex(16) if leg.params.disagg_request_id is None else str(leg.params.disagg_request_id)
+        self._plan = Plan(leg, answer_id, job_id)
+
+    def plan(self) -> Plan:
+        leg, request = self._leg, self._request
+        checked_ids(request.stop_token_ids, len(self._text.pieces), "stop_token_ids")
+        checked_ids(list(request.logit_bias), len(self._text.pieces), "logit_bias")
+        if any(request.stop):
+            self._text.vocabulary("stop")
+        if leg.params.resume_tokens and len(leg.params.resume_tokens) != len(leg.prompts) * request.n:
+            raise refusal("disaggregated_params", "resume_tokens needs one list for each choice")
+        grammar = self._grammar() if leg.is_constrained else None
+        for prompt in leg.prompts:
+            rules = self._rules(prompt)
+            echo = echo_of(prompt, rules) if leg.echoes and not leg.params.echo else None
+            for _ in range(request.n):
+                choice = self._choice(len(self._plan.choices), prompt, rules)
+                self._plan.choices.append(choice)
+                history = self._history(choice.index)
+                choice.echo = (history.echo or echo) if leg.echoes else None
+                self._replay(choice, history)
+                if not choice.finish:
+                    self._start(choice, history, grammar and grammar.fork(in_reasoning=prompt.in_reasoning))
+        return self._plan
+
+    def _setting(self, name: str) -> Any:
+        """The request's value, or else the checkpoint's."""
+        value = getattr(self._request, name)
+        return getattr(self._text.defaults, name) if value is None else value
+
+    def _grammar(self) -> Grammar:
+        request = self._request
+        if request.min_tokens:
+            raise refusal("min_tokens", "cannot be kept with response_format or a forced tool call")
+        must_call = isinstance(request, ChatOptions) and request.must_call
+        answer = None if must_call else request.response_format.required_schema
+        grammars = self._text.grammars("tool_choice" if must_call else "response_format")
+        return grammars.compile(answer, self._tools, one_call=self._one_call)
+
+    def _rules(self, prompt: Prompt) -> Rules:
+        request, text = self._request, self._text
+        is_chat = isinstance(request, ChatOptions)
+        room = self._max_model_len - len(prompt.ids)
+        default = (text.defaults.max_tokens or room) if is_chat else COMPLETION_MAX_TOKENS
+        max_tokens = min(room, max(default, request.min_tokens)) if request.token_limit is None else request.token_limit
+        eos = frozenset[int]() if request.ignore_eos and not self._leg.is_constrained else text.eos
+        stop_tokens = eos.union(request.stop_token_ids)
+        if request.min_tokens and len(stop_tokens) == len(text.pieces):
+            raise refusal("min_tokens", "cannot be kept when every token is a stop token")
+        return Rules(
+            pieces=text.pieces,
+            hidden=(text.special_in_chat if is_chat else text.special) if request.skip_special_tokens else (),
+            stops=request.stop,
+            stop_tokens=stop_tokens,
+            keep_stop=request.include_stop_str_in_output,
+            min_tokens=request.min_tokens,
+            max_tokens=max_tokens,
+            return_token_ids=request.return_token_ids,
+        )
+
+    def _choice(self, index: int, prompt: Prompt, rules: Rules) -> Choice:
+        if not isinstance(self._request, ChatOptions):
+            return CompletionChoice(index, prompt, rules)
+        template, parser = self._text.chat().template, None
+        if self._tools or template.reasons or prompt.in_reasoning:
+            parser = Parser(
+                Dialect.JSON if self._leg.is_constrained else template.dialect,
+                self._tools,
+                reasons=template.reasons,
+                in_reasoning=prompt.in_reasoning,
+                one_call=self._one_call,
+            )
+        return ChatChoice(index, prompt, rules, parser, self._plan.answer_id)
+
+    def _history(self, index: int) -> DisaggregatedParams:
+        """What other workers have done for a choice."""
+        leg = self._leg
+        if leg.is_generation:
+            return leg.handoff.disaggregated_params[index]
+        tokens = leg.params.resume_tokens[index] if leg.params.resume_tokens else []
+        return DisaggregatedParams(
+            request_type="generation_only", first_gen_tokens=tokens, delivered_tokens=len(tokens)
+        )
+
+    def _replay(self, choice: Choice, history: DisaggregatedParams) -> None:
+        tokens, logprobs = history.first_gen_tokens, history.first_gen_log_probs
+        checked_ids(tokens, len(self._text.pieces), "first_gen_tokens")
+        for place, token in enumerate(tokens):
+            if choice.finish or not choice.rules.max_tokens:
+                raise refusal("disaggregated_params", f"choice {choice.index} has tokens after its end")
+            if place < history.delivered_tokens:
+                choice.take(token)
+                continue
+            logprob = None
+            if self._leg.logprobs is not None:
+                if place >= len(logprobs):
+                    raise refusal("first_gen_log_probs", "logprobs needs one for each token that is not delivered")
+                logprob = Logprob(*logprobs[place])
+                checked_ids([rival for rival, _ in logprob.top], len(self._text.pieces), "first_gen_log_probs")
+            self._plan.undelivered.append((token, choice.take(token, logprob)))
+
+    def _start(self, choice: Choice, history: DisaggregatedParams, grammar: Grammar | None) -> None:
+        leg, request = self._leg, self._request
+        if grammar:
+            for token in choice.tokens:
+                grammar.advance(token)
+        chosen = {
+            name: self._setting(name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        }
+        sampling = {name: value for name, value in chosen.items() if value is not None}
+        sampling["top_k"] = top_k if 0 < (top_k := sampling.get("top_k", 0)) < len(self._text.pieces) else 0
+        if sampling.get("top_p") == 0:  # the smallest nucleus
+            sampling |= {"top_p": 1.0, "top_k": 1}
+        job = Job(
+            request_id=self._plan.job_id,
+            prompt=choice.prompt.ids,
+            max_tokens=choice.rules.max_tokens,
+            sampling=Sampling(
+                seed=self._seed + choice.index % request.n * SEED_STRIDE,
+                presence_penalty=request.presence_penalty,
+                frequency_penalty=request.frequency_penalty,
+                logit_bias=request.logit_bias,
+                **sampling,
+            ),
+            generated=tuple(choice.tokens),
+            stop_tokens=choice.rules.stop_tokens,
+            min_tokens=request.min_tokens,
+            logprobs=leg.logprobs,
+            prompt_logprobs=leg.needs_prompt_logprobs and not choice.tokens,
+            constraint=grammar,
+            cache_salt=request.cache_salt,
+            hand_off=leg.is_context,
+            lease=history.encoded_opaque_state,
+        )
+        self._plan.running.append((choice, job))

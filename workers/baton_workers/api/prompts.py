@@ -1,0 +1,93 @@
+"""A request's prompts as checked token ids, whether it brought messages, text, ids or a context leg's base64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton_protocol import token_ids
+from baton_protocol.errors import ApiError
+from baton_protocol.handoff import Handoff
+from baton_protocol.openai import ChatRequest, CompletionRequest, Options, TokenizeRequest, refusal
+from baton_workers.text.model_text import ModelText
+from baton_workers.text.parser import THINK
+from baton_workers.text.vocabulary import TooManyTokens
+
+MAX_TOKENIZE_TOKENS = 1 << 20  # /tokenize must be able to measure a prompt that is too long for the model
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: NDArray[np.int32]
+    text: str | None = None  # a completion's prompt as the client typed it
+    in_reasoning: bool = False
+
+
+@dataclass(frozen=True)
+class PromptReader:
+    text: ModelText
+    max_model_len: int
+
+    def chat(self, request: ChatRequest) -> list[Prompt]:
+        rendered = self.text.chat().render(request.messages, request, offer_tools=request.tool_choice != "none")
+        ids = self._encode(rendered, self.max_model_len, "messages", add_special_tokens=False)
+        return [Prompt(self._checked(ids, request, "messages"), in_reasoning=rendered.rstrip().endswith(THINK))]
+
+    def completion(self, request: CompletionRequest) -> list[Prompt]:
+        prompts = []
+        for given in request.prompts:
+            if isinstance(given, str):
+                ids = self._encode(given, self.max_model_len, "prompt", add_special_tokens=request.add_special_tokens)
+                prompts.append(Prompt(self._checked(ids, request, "prompt"), given))
+            else:
+                prompts.append(Prompt(self._checked(given, request, "prompt")))
+        return prompts
+
+    def handed_off(self, handoff: Handoff, request: Options) -> list[Prompt]:
+        if handoff.prompt_token_ids_b64 is not None:
+            ids, param = token_ids.decode_ids(handoff.prompt_token_ids_b64), token_ids.FIELD
+        elif handoff.prompt_token_ids is not None:
+            ids, param = np.array(handoff.prompt_token_ids, dtype=np.int32), "prompt_token_ids"
+        else:
+            raise refusal(token_ids.FIELD, "a generation leg needs the prompt's token ids")
+        if len(handoff.disaggregated_params) % request.n:
+            raise refusal("disaggregated_params", f"there must be {request.n} for each prompt, one for each choice")
+        prompts = []
+        for params in handoff.disaggregated_params[:: request.n]:
+            start, end = params.prompt_span or (0, len(ids))
+            if not 0 <= start <= end <= len(ids):
+                raise refusal(param, f"has {len(ids)} ids, which do not cover the prompt_span {start} to {end}")
+            prompts.append(Prompt(self._checked(ids[start:end], request, param), in_reasoning=params.in_reasoning))
+        return prompts
+
+    def tokenize(self, request: TokenizeRequest) -> list[int]:
+        limit = max(self.max_model_len, MAX_TOKENIZE_TOKENS)
+        if request.messages is None:
+            return self._encode(request.prompt or "", limit, "prompt", add_special_tokens=request.add_special_tokens)
+        rendered = self.text.chat().render(request.messages, request)
+        return self._encode(rendered, limit, "messages", add_special_tokens=False)
+
+    def _encode(self, text: str, limit: int, param: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            return self.text.vocabulary(param).encode_within(text, limit, add_special_tokens=add_special_tokens)
+        except TooManyTokens as error:
+            raise self._too_long(error.at_least, 0, param, "at least ") from None
+
+    def _checked(self, ids: list[int] | NDArray[np.int32], request: Options, param: str) -> NDArray[np.int32]:
+        if not len(ids):
+            raise refusal(param, "the prompt is empty")
+        wanted = max(request.min_tokens, 1) if request.token_limit is None else request.token_limit
+        if len(ids) + wanted > self.max_model_len:
+            raise self._too_long(len(ids), wanted, param)
+        return token_ids.checked_ids(ids, len(self.text.pieces), param)
+
+    def _too_long(self, prompt: int, answer: int, param: str, bound: str = "") -> ApiError:
+        # The opening words are OpenAI's: clients look for them.
+        message = f"This model's maximum context length is {self.max_model_len} tokens. "
+        message += f"The prompt has {bound}{prompt} tokens"
+        if prompt > self.max_model_len:
+            message += f", which is {bound}{prompt - self.max_model_len} too many."
+        else:
+            excess = prompt + answer - self.max_model_len
+            message += f" and the answer needs room for {answer}: {prompt + answer} in all, which is {excess} too many."
+        return ApiError(400, message, param=param, code="context_length_exceeded")

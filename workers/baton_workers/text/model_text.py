@@ -1,0 +1,97 @@
+"""Everything that a checkpoint's folder says about text: tokenizer, chat format, end tokens and sampling defaults."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from baton_protocol.errors import StartupError
+from baton_protocol.openai import Options, refusal
+from baton_protocol.settings import ModelSettings
+from baton_workers.text.chat import Chat
+from baton_workers.text.grammar import Grammars
+from baton_workers.text.parser import MARKUP_TOKENS
+from baton_workers.text.templates import choose_template
+from baton_workers.text.vocabulary import Vocabulary
+
+_DEFAULT_NAMES = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")} | {
+    "max_new_tokens": "max_tokens"
+}
+
+
+class ModelText:
+    """A folder without tokenizer.json serves token ids only, and its tokens have no text."""
+
+    def __init__(self, folder: Path, settings: ModelSettings, vocab_size: int) -> None:
+        config, generation = _read(folder / "config.json"), _read(folder / "generation_config.json")
+        tokenizer_config = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+        self.defaults = _defaults(generation)
+        self.pieces = [b""] * vocab_size
+        self.special = self.special_in_chat = frozenset[int]()
+        self._vocabulary = vocabulary = _load_vocabulary(folder / "tokenizer.json", vocab_size)
+        self._chat: Chat | None = None
+        eos = [*_listed(config.get("eos_token_id")), *_listed(generation.get("eos_token_id"))]
+        if vocabulary:
+            named = _named_tokens(tokenizer_config)
+            eos.append(vocabulary.token_id(named.get("eos_token", "")))
+            self.pieces, self.special = vocabulary.pieces, vocabulary.special
+            self.special_in_chat = self.special - {vocabulary.controls.get(name, -1) for name in MARKUP_TOKENS}
+            deepseek = config.get("model_type") == "deepseek_v32"
+            template = choose_template(folder, settings, tokenizer_config, deepseek=deepseek)
+            self._chat = Chat(template, vocabulary.escape, named) if template else None
+        self.eos = frozenset(token for token in eos if isinstance(token, int) and 0 <= token < vocab_size)
+        self._grammars = Grammars(vocabulary, self.eos) if vocabulary and self.eos else None
+
+    def vocabulary(self, param: str) -> Vocabulary:
+        if not self._vocabulary:
+            raise refusal(param, "the model's folder has no tokenizer.json, so only token ids can be served")
+        return self._vocabulary
+
+    def chat(self) -> Chat:
+        self.vocabulary("messages")
+        if not self._chat:
+            raise refusal("messages", "the model has no chat template: start the server with --chat-template")
+        return self._chat
+
+    def grammars(self, param: str) -> Grammars:
+        self.vocabulary(param)
+        if not self._grammars:
+            raise refusal(param, "the model has no end-of-sequence token to end a structured answer with")
+        return self._grammars
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes()) if file.is_file() else {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {file}: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{file} does not hold a JSON object")
+    return content
+
+
+def _load_vocabulary(file: Path, size: int) -> Vocabulary | None:
+    try:
+        return Vocabulary(file, size) if file.is_file() else None
+    except Exception as error:  # tokenizers raises plain Exception
+        raise StartupError(f"cannot read {file}: {error}") from None
+
+
+def _defaults(generation: dict[str, Any]) -> Options:
+    try:
+        return Options.model_validate({ours: generation.get(theirs) for theirs, ours in _DEFAULT_NAMES.items()})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise StartupError(f"generation_config.json has a bad {fault['loc'][0]}: {fault['msg']}") from None
+
+
+def _named_tokens(tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token` and its kin, which templates use."""
+    values = {name: value for name, value in tokenizer_config.items() if name.endswith("_token")}
+    texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in values.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

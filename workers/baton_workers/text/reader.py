@@ -1,0 +1,62 @@
+"""Reading text that arrives in pieces, as if it were all there.
+
+Each step is a generator that yields while it needs more text. What a step returns depends only on the whole text,
+so a parser built from them gives the same result however the text is cut.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from baton_workers.text.markers import find_marker
+
+T = TypeVar("T")
+Step = Generator[None, None, T]
+
+_SPACE = re.compile(r"\s*")
+
+
+class Reader:
+    """Text that has been read stays until it is taken, so markup that proves malformed can be given back."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.position = 0
+        self.ended = False
+
+    def take(self) -> str:
+        read, self.text, self.position = self.text[: self.position], self.text[self.position :], 0
+        return read
+
+    def run(self, characters: re.Pattern[str] = _SPACE) -> Step[str]:
+        """Read the longest run that matches a pattern of the form `[...]*`."""
+        start = self.position
+        while True:
+            match = characters.match(self.text, self.position)
+            assert match
+            self.position = match.end()
+            if self.position < len(self.text) or self.ended:
+                return self.text[start : self.position]
+            yield
+
+    def expect(self, *literals: str) -> Step[bool]:
+        """Read the literals in turn, each after any white space. False at the first that is not there."""
+        for literal in literals:
+            yield from self.run()
+            while not self.text.startswith(literal, self.position):
+                if self.ended or not literal.startswith(self.text[self.position :]):
+                    return False
+                yield
+            self.position += len(literal)
+        return True
+
+    def until(self, markers: Sequence[str], emit: Callable[[str], None]) -> Step[str | None]:
+        """Drop what has been read, emit the text up to the first marker, and read that marker. None at the end."""
+        self.take()
+        while True:
+            self.position, marker = find_marker(self.text, markers, ended=self.ended)
+            emit(self.take())
+            if marker or self.ended:
+                self.position = len(marker or "")
+                return marker
+            yield

@@ -1,0 +1,112 @@
+"""Text to token ids, and token ids to bytes."""
+
+import re
+import secrets
+from pathlib import Path
+
+import orjson
+from tokenizers import Tokenizer, decoders
+
+SLICE_CHARS = 1 << 16  # long text is escaped and counted in slices, so other threads get the GIL in between
+EXACT_COUNT_CHARS = 1 << 20  # up to here, the refusal of a long prompt gives its exact length
+TOKENS_PER_CUT = 32  # more than a cut between slices can add to a count
+
+_MARKUP = re.compile(r"[<>\[\]|｜]")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_PREFIX_CHARS = 4
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_TO_BYTE = dict(enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)), start=0x100))
+
+
+class TooManyTokens(Exception):
+    def __init__(self, at_least: int) -> None:
+        self.at_least = at_least
+
+
+class Vocabulary:
+    """A checkpoint's tokenizer. Its *control tokens* are the added ones that are special or look like markup.
+
+    `escape` breaks the control tokens in a client's text with a mark. Control tokens are matched before the
+    normalizer runs and the normalizer deletes the mark, so such text tokenizes as if they did not exist.
+    """
+
+    def __init__(self, path: Path, size: int) -> None:
+        spec = orjson.loads(path.read_bytes())
+        added = spec.get("added_tokens", [])
+        controls = [token for token in added if token["special"] or _MARKUP.search(token["content"])]
+        for token in controls:
+            token["normalized"] = False
+        self._mark = f"{secrets.randbits(48):015}"  # digits survive whatever a template does to text
+        unmark = {"type": "Replace", "pattern": {"String": self._mark}, "content": ""}
+        normalizers = [unmark, spec["normalizer"]] if spec.get("normalizer") else [unmark]
+        spec |= {"normalizer": {"type": "Sequence", "normalizers": normalizers}, "truncation": None, "padding": None}
+        self._tokenizer = Tokenizer.from_buffer(orjson.dumps(spec))
+
+        self.controls = {token["content"]: self._tokenizer.token_to_id(token["content"]) for token in controls}
+        self.special = frozenset(self.controls[token["content"]] for token in controls if token["special"])
+        self.pieces = self._read_pieces(size)  # each id's bytes; empty where the model has more ids than names
+        self._control_start = _start_of_any(list(self.controls))
+
+    def _read_pieces(self, size: int) -> list[bytes]:
+        tokenizer, pieces = self._tokenizer, [b""] * size
+        added = tokenizer.get_added_tokens_decoder()
+        byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
+        # Other decoders drop the space before a text's first token, so each token is decoded as a second one.
+        anchor = self.encode("a")[-1:]
+        anchor_length = len(self.decode(anchor))
+        for name, token in tokenizer.get_vocab().items():
+            if token >= size:
+                continue
+            if token in added:
+                pieces[token] = name.encode()
+            elif byte_level:
+                spelled = name.translate(_TO_BYTE)
+                pieces[token] = spelled.encode("latin-1" if max(spelled, default="") <= "\xff" else "utf-8")
+            elif byte := _BYTE_TOKEN.fullmatch(name):
+                pieces[token] = bytes.fromhex(byte[1])
+            else:
+                pieces[token] = tokenizer.decode([*anchor, token])[anchor_length:].encode()
+        return pieces
+
+    def escape(self, text: str) -> str:
+        return "".join(self._control_start.sub(self._marked, piece) for piece in _slices(text))
+
+    def _marked(self, match: re.Match[str]) -> str:
+        return match[0] + self._mark
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        # Only the batch calls release the GIL.
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_within(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+        """`encode`, but a huge text is given up as soon as it surely has more than `limit` tokens."""
+        if len(text) > EXACT_COUNT_CHARS:
+            at_least = 0
+            for piece in _slices(text):
+                at_least += len(self.encode(piece)) - TOKENS_PER_CUT
+                if at_least > limit:
+                    raise TooManyTokens(at_least)
+        return self.encode(text, add_special_tokens=add_special_tokens)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
+
+    def token_id(self, name: str) -> int | None:
+        return self._tokenizer.token_to_id(name)
+
+
+def _slices(text: str) -> list[str]:
+    return [text[start : start + SLICE_CHARS] for start in range(0, len(text), SLICE_CHARS)]
+
+
+def _start_of_any(names: list[str]) -> re.Pattern[str]:
+    """Matches the first character of what may be one of `names`, or may become one when more text is joined on.
+
+    A needless mark does no harm, so a few leading characters stand for a whole name.
+    """
+    names = [name for name in names if len(name) > 1]
+    begun = {(name[0], re.escape(name[1:_PREFIX_CHARS])) for name in names}
+    cut = {(name[0], re.escape(name[1:end]) + r"\s*\Z") for name in names for end in range(1, _PREFIX_CHARS)}
+    return re.compile("|".join(f"{re.escape(first)}(?={rest})" for first, rest in sorted(begun | cut)) or "(?!)")
