@@ -26,6 +26,7 @@ class Workload(Settings):
     prefixes: int = Field(default=4, ge=1, description="shared-prefix: how many different ones")
     long_tokens: int = Field(default=4096, ge=1, description="mixed: tokens in a long prompt")
     long_every: int = Field(default=16, ge=1, description="mixed: one prompt in this many is long")
+    temperature: float = Field(default=0, ge=0, description="0 is greedy")
     endpoint: Literal["chat", "completions"] = Field(default="chat", description="the route to call")
     vocab_size: int | None = Field(default=None, ge=2, description="send token ids below this, not words")
     ignore_eos: bool = Field(default=True, description="ask for full-length answers; turn off for a strict server")
@@ -40,7 +41,7 @@ class Workload(Settings):
         return rng.choices(range(self.vocab_size or len(_WORDS)), k=length)
 
     def body(self, prompt: list[int]) -> Body:
-        body: Body = {"max_tokens": self.output_tokens, "temperature": 0}
+        body: Body = {"max_tokens": self.output_tokens, "temperature": self.temperature}
         if self.ignore_eos:
             body["ignore_eos"] = True
         if self.vocab_size:

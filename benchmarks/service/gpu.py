@@ -1,0 +1,174 @@
+"""The whole service on one GPU, with random weights: one disaggregated start, then one colocated start."""
+
+import json
+import random
+import tempfile
+from bisect import bisect_right
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton_server.bench import load
+from baton_server.bench.results import Goals, Run, percentile_ms, summarize
+from baton_server.bench.workload import Body, Workload
+from benchmarks.service.harness import Figures, Report, Server, answered, baton, figures_from
+
+DISAGGREGATED_PARTS = ("concurrent", "steady", "handoff", "mixed", "longest")
+PARTS = ("loop", *DISAGGREGATED_PARTS, "colocated")
+HANDOFF_METRIC = "baton:handoff_seconds"
+BRIEF_ANSWER = 16  # tokens: enough to show that decoding runs, and how long a step takes
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch: int = 32
+    context: int = 8192
+    steady_tokens: int = 512
+    handoffs: tuple[tuple[int, int], ...] = ((1024, 9), (65536, 3))  # prompt tokens, and requests
+    short: int = 256
+    long: int = 32768
+    longest: int = 131072
+    answer: int = 128
+    long_every: int = 16
+    sweep: tuple[tuple[int, int], ...] = ((16, 64), (4, 16), (32, 64))  # concurrency and requests; the first is quoted
+    colocated_chunk: int = 2048
+    part_seconds: float = 40  # so that one part that hangs does not cost the others their turn
+
+
+REHEARSAL = Sizes(
+    batch=4,
+    context=256,
+    steady_tokens=64,
+    handoffs=((64, 2), (512, 1)),
+    short=16,
+    long=512,
+    longest=1024,
+    answer=16,
+    long_every=4,
+    sweep=((4, 8), (2, 4)),
+    colocated_chunk=128,
+    part_seconds=120,
+)
+
+
+def steady_rate(traces: list[load.Trace]) -> Figures:
+    """Tokens a second while every stream is decoding: from the last one's second token to the first one's end."""
+    start, end = max(trace.arrivals[1] for trace in traces), min(trace.arrivals[-1] for trace in traces)
+    if end <= start:
+        raise RuntimeError("the streams never all ran at once")
+    tokens = sum(bisect_right(trace.arrivals, end) - bisect_right(trace.arrivals, start) for trace in traces)
+    return {"tokens_per_second": tokens / (end - start), "window_seconds": end - start}
+
+
+class Parts:
+    def __init__(self, server: Server, vocab_size: int, sizes: Sizes) -> None:
+        self.server, self.client, self.sizes, self.rng = server, server.client, sizes, random.Random(0)
+        self.workload = Workload(
+            workload="mixed",
+            endpoint="completions",
+            vocab_size=vocab_size,
+            temperature=1,  # as in the bare loop: greedy streams could fall into step, and so read fewer experts
+            prompt_tokens=sizes.short,
+            output_tokens=sizes.answer,
+            long_tokens=sizes.long,
+            long_every=sizes.long_every,
+        )
+
+    def _body(self, prompt_tokens: int, answer: int = BRIEF_ANSWER) -> Body:
+        return self.workload.body(self.workload.draw(self.rng, prompt_tokens)) | {"max_tokens": answer}
+
+    async def _together(self, bodies: list[Body]) -> list[load.Trace]:
+        return list(answered(await load.at_concurrency(self.client, bodies, len(bodies)), bodies[0]["max_tokens"]))
+
+    async def concurrent(self) -> Figures:
+        lengths = [self.sizes.long] + [self.sizes.short] * (self.sizes.batch - 1)
+        traces = await self._together([self._body(length) for length in lengths])
+        return {"answered": len(traces), "long_prompt": traces[0].prompt_tokens, "seconds": _span(traces)}
+
+    async def steady(self) -> Figures:
+        """The prompts are cached first, so the streams start together. Their mean context is the bare loop's."""
+        sizes = self.sizes
+        bodies = [self._body(sizes.context - sizes.steady_tokens // 2, sizes.steady_tokens) for _ in range(sizes.batch)]
+        await self._together([body | {"max_tokens": 1} for body in bodies])
+        traces = await self._together(bodies)
+        gaps = [gap for trace in traces for gap in trace.gaps]
+        return steady_rate(traces) | {"itl_p50_ms": percentile_ms(gaps, 50), "itl_p99_ms": percentile_ms(gaps, 99)}
+
+    async def _handoffs_so_far(self, decode_url: str) -> tuple[float, float]:
+        async with self.client.session.get(f"{decode_url}/metrics", raise_for_status=True) as response:
+            families = text_string_to_metric_families(await response.text())
+        totals = {sample.name: sample.value for family in families for sample in family.samples}
+        return totals[f"{HANDOFF_METRIC}_count"], totals[f"{HANDOFF_METRIC}_sum"]
+
+    async def handoff(self) -> Figures:
+        """One fresh prompt at a time, so the growth of the decode worker's histogram is that request's handoff."""
+        workers = (await self.server.cluster_info())["workers"]
+        decode_url = next(worker["url"] for worker in workers if worker["role"] == "decode")
+        by_length = {}
+        for length, requests in self.sizes.handoffs:
+            engine, client = [], []
+            for _ in range(requests):
+                count, seconds = await self._handoffs_so_far(decode_url)
+                (trace,) = await self._together([self._body(length)])
+                new_count, new_seconds = await self._handoffs_so_far(decode_url)
+                if new_count != count + 1:
+                    raise RuntimeError(f"a request of {length} tokens made {new_count - count:g} handoffs")
+                engine.append((new_seconds - seconds) * 1e3)
+                client.append((trace.gaps[0] - median(trace.gaps[1:])) * 1e3)
+            by_length[str(length)] = {"median_ms": median(engine), "each_ms": engine, "client_gap_ms": median(client)}
+        return {"worst_median_ms": max(each["median_ms"] for each in by_length.values()), "prompt_tokens": by_length}
+
+    async def longest(self) -> Figures:
+        (trace,) = await self._together([self._body(self.sizes.longest)])
+        return {"prompt_tokens": trace.prompt_tokens, "first_token_seconds": trace.first_token_seconds}
+
+    async def mixed(self, label: str, report: Report) -> Figures:
+        """Both topologies get the same prompts. The sweep is saved in the form that `baton bench --overlay` draws."""
+        await self.concurrent()  # a warm-up
+        rng, points = random.Random(1), {}
+        for concurrency, requests in self.sizes.sweep:
+            traces = await load.at_concurrency(self.client, self.workload.bodies(rng, requests), concurrency)
+            points[concurrency] = summarize(f"{concurrency} at once", answered(traces, self.sizes.answer), Goals())
+            run = Run(label=label, settings=self.workload.model_dump(), points=[points[c] for c in sorted(points)])
+            report.path.with_suffix(f".{label}.json").write_text(run.model_dump_json(indent=2))
+        return points[self.sizes.sweep[0][0]].model_dump()
+
+
+def _span(traces: list[load.Trace]) -> float:
+    return max(trace.end for trace in traces) - min(trace.start for trace in traces)
+
+
+async def _describe(server: Server) -> Figures:
+    info = await server.cluster_info()
+    backends = {worker["role"]: worker["backends"] for worker in info["workers"]}
+    return {"ready_seconds": server.ready_seconds, "pages": info["caches"][0]["pages_total"], "backends": backends}
+
+
+async def run(report: Report, config: Figures, sizes: Sizes, device: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        loop = ("--model", folder, "--batch", sizes.batch, "--context", sizes.context, "--prefill-tokens", sizes.long)
+        await report.measure("loop", lambda: figures_from(report.log, "benchmarks.model_loop", *loop))
+
+        serve = ["serve", "--model", folder, "--load-format", "dummy", "--device", device]
+        serve += [f"--max-model-len={sizes.longest + BRIEF_ANSWER}", f"--max-num-seqs={sizes.batch}"]
+        if set(DISAGGREGATED_PARTS) & set(report.wanted):
+            with report.guard("disaggregated_server"):
+                async with baton(report.log, *serve) as server:
+                    report.add("disaggregated_server", await _describe(server))
+                    parts = Parts(server, config["vocab_size"], sizes)
+                    await report.measure("concurrent", parts.concurrent, sizes.part_seconds)
+                    await report.measure("steady", parts.steady, sizes.part_seconds)
+                    await report.measure("mixed", lambda: parts.mixed("disaggregated", report), sizes.part_seconds)
+                    await report.measure("handoff", parts.handoff, sizes.part_seconds)
+                    await report.measure("longest", parts.longest, sizes.part_seconds)
+
+        if "colocated" in report.wanted:
+            serve += ["--colocated=1", f"--max-num-batched-tokens={sizes.colocated_chunk}"]
+            with report.guard("colocated_server"):
+                async with baton(report.log, *serve) as server:
+                    report.add("colocated_server", await _describe(server))
+                    parts = Parts(server, config["vocab_size"], sizes)
+                    await report.measure("colocated", lambda: parts.mixed("colocated", report), sizes.part_seconds)

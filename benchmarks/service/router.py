@@ -1,0 +1,66 @@
+"""The router alone, in front of a prefill and a decode stand-in that have no model."""
+
+import random
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import psutil
+
+from baton_server.bench import load
+from baton_server.bench.client import Client, ClientSettings, connect
+from baton_server.bench.results import percentile_ms
+from baton_server.bench.workload import Workload
+from benchmarks.service.harness import SECRET, Figures, Server, answered, baton, listening
+
+STAND_IN = "tests.server.stand_in"
+BRIEF = Workload(output_tokens=4)
+RATE, ROUNDS, ROUND_REQUESTS = 100, 4, 200  # moderate load: Poisson arrivals a second
+STREAMS = 512
+LONG = Workload(output_tokens=128)
+TOKEN_SECONDS = 0.05  # keeps the streams open together, and makes each token an event to read and to write
+
+
+@asynccontextmanager
+async def _routed(log: Path, token_seconds: float) -> AsyncIterator[tuple[Server, Client]]:
+    """The router, and a client that goes past it to the decode stand-in."""
+    async with (
+        listening(log, STAND_IN, "--role", "prefill") as (prefill, _),
+        listening(log, STAND_IN, "--role", "decode", "--token-seconds", token_seconds) as (decode, _),
+        baton(log, "router", "--worker", prefill, "--worker", decode) as router,
+        connect(ClientSettings(url=decode, api_key=SECRET, model=router.client.model)) as direct,
+    ):
+        yield router, direct
+
+
+async def _added_latency(log: Path, rng: random.Random) -> Figures:
+    """The direct request has one leg and the routed one two, so all of the prefill leg counts as added."""
+    waits: dict[str, list[float]] = {"routed": [], "direct": []}
+    async with _routed(log, 0) as (router, direct):
+        for _ in range(ROUNDS):  # in turns, so that a change in the machine's speed meets both
+            for name, client in ("routed", router.client), ("direct", direct):
+                traces = await load.at_rate(client, BRIEF.bodies(rng, ROUND_REQUESTS), RATE, rng)
+                waits[name] += [trace.first_token_seconds for trace in answered(traces, BRIEF.output_tokens)]
+    figures: Figures = {f"{name}_p{rank}_ms": percentile_ms(waits[name], rank) for name in waits for rank in (50, 99)}
+    return figures | {"added_ms": figures["routed_p50_ms"] - figures["direct_p50_ms"]}
+
+
+async def _many_streams(log: Path, rng: random.Random) -> Figures:
+    async with _routed(log, TOKEN_SECONDS) as (router, _):
+        process = psutil.Process(router.pid)
+        before = sum(process.cpu_times())
+        traces = answered(
+            await load.at_concurrency(router.client, LONG.bodies(rng, STREAMS), STREAMS), LONG.output_tokens
+        )
+        busy_seconds = sum(process.cpu_times()) - before
+    first_end = min(trace.end for trace in traces)
+    return {
+        "streams_answered": len(traces),
+        "streams_open_at_once": sum(trace.arrivals[0] < first_end for trace in traces),
+        "tokens_per_core_second": STREAMS * LONG.output_tokens / busy_seconds,
+    }
+
+
+async def measure(log: Path) -> Figures:
+    rng = random.Random(0)
+    return await _added_latency(log, rng) | await _many_streams(log, rng)

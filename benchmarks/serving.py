@@ -1,0 +1,93 @@
+"""The speed of the whole service. Runs the parts that this machine allows, and leaves the other figures null.
+
+    python benchmarks/serving.py --json serving.json
+
+Beside that file go serving.log, with the servers' output, and on a GPU two sweeps of load, which this draws:
+
+    baton bench --requests 0 --overlay serving.disaggregated.json,serving.colocated.json --plot serving.png
+"""
+
+import ctypes
+import gc
+import json
+import sys
+from pathlib import Path
+from typing import Literal
+
+import uvloop
+from pydantic import Field
+
+if not __package__:  # as a script, it would have this folder on its path, and kernels.py would hide a package
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from baton_protocol import flags
+from baton_protocol.errors import StartupError
+from baton_protocol.settings import Settings
+from benchmarks.service import cpu, gpu, router
+from benchmarks.service.harness import Figures, Report
+
+Part = Literal["router", "cpu", "gpu", "loop", "concurrent", "steady", "mixed", "handoff", "longest", "colocated"]
+
+HEADLINES = {
+    "decode_roofline": lambda parts: parts["loop"]["decode_roofline"],
+    "http_over_bare": lambda parts: parts["steady"]["tokens_per_second"] / parts["loop"]["decode_tokens_per_second"],
+    "prefill_roofline": lambda parts: parts["loop"]["prefill_roofline"],
+    "handoff_ms": lambda parts: parts["handoff"]["worst_median_ms"],
+    "itl_p99_gain": lambda parts: parts["colocated"]["itl_p99_ms"] / parts["mixed"]["itl_p99_ms"],
+    "router_added_ms": lambda parts: parts["router"]["added_ms"],
+    "cpu_single": lambda parts: _over_transformers(parts["cpu"], "single_tokens_per_second"),
+    "cpu_batched": lambda parts: _over_transformers(parts["cpu"], "batched_tokens_per_second"),
+}
+
+
+class ServingSettings(Settings):
+    """Measure the whole service."""
+
+    json_file: Path = Field(default=Path("serving.json"), alias="json", description="where the figures go")
+    only: list[Part] = Field(default=[], description=f"router, cpu, gpu, or some of gpu's: {', '.join(gpu.PARTS)}")
+    rehearse: Path | None = Field(
+        default=None, description="run the GPU's parts small, on the CPU, on this config.json"
+    )
+
+
+def _over_transformers(figures: Figures, key: str) -> float:
+    return float(figures[key] / figures["transformers_tokens_per_second"])
+
+
+def _has_gpu() -> bool:
+    """Asks the driver, since importing torch takes seconds."""
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
+    except OSError:
+        return False
+
+
+async def _run(report: Report, rehearsal: Figures | None) -> None:
+    if rehearsal:
+        await gpu.run(report, rehearsal, gpu.REHEARSAL, "cpu")
+    elif set(gpu.PARTS) & set(report.wanted):
+        with report.guard("gpu"):
+            from benchmarks.model_loop import slice_config
+
+            gc.freeze()  # or a walk over torch's objects would show up as a gap between tokens
+            await gpu.run(report, slice_config(), gpu.Sizes(), "cuda")
+    await report.measure("router", lambda: router.measure(report.log))
+    await report.measure("cpu", lambda: cpu.measure(report.log))
+
+
+def main() -> None:
+    settings = flags.parse(ServingSettings)
+    chosen = settings.only or (["gpu"] if settings.rehearse else ["router", "cpu", *["gpu"] * _has_gpu()])
+    try:
+        rehearsal = json.loads(settings.rehearse.read_bytes()) if settings.rehearse else None
+        report = Report(settings.json_file.resolve(), HEADLINES, [*chosen, *(gpu.PARTS if "gpu" in chosen else ())])
+    except (OSError, ValueError) as error:
+        raise StartupError(str(error)) from None
+    uvloop.run(_run(report, rehearsal))
+    print(json.dumps(report.summary(), indent=2))
+    if failed := [name for name, figures in report.details.items() if "error" in figures]:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    flags.run_main(main)
