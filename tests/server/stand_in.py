@@ -8,7 +8,6 @@ import os
 import zlib
 from collections import deque
 
-import orjson
 from fastapi import Request
 from pydantic import Field
 
@@ -20,6 +19,7 @@ from baton_protocol.settings import PartSettings, Port
 
 MODEL = "stand-in"
 DEFAULT_TOKENS = 8
+BURST = 64  # events that an instant stream sends before it lets other requests run
 
 
 class StandInSettings(PartSettings):
@@ -36,6 +36,25 @@ def expected_text(seed, count, choice=0):
     return "".join(f" {token_at(seed, choice, position)}" for position in range(count))
 
 
+def describe(role, url):
+    counts = dict.fromkeys(CacheInfo.model_fields, 0)
+    return WorkerInfo(
+        role=role,
+        url=url,
+        pid=os.getpid(),
+        ready=True,
+        draining=False,
+        running=0,
+        waiting=0,
+        max_running=64,
+        model=MODEL,
+        max_model_len=4096,
+        backends={},
+        fingerprint={"layout": "fp8"},
+        cache=CacheInfo(**counts | {"id": url, "address": url, "pages_total": 512}),
+    )
+
+
 class StandIn:
     """`faults` holds what goes wrong with the next legs, one each.
 
@@ -45,22 +64,7 @@ class StandIn:
 
     def __init__(self, role, url, secret, token_seconds=0):
         self.token_seconds = token_seconds
-        counts = dict.fromkeys(CacheInfo.model_fields, 0)
-        self.info = WorkerInfo(
-            role=role,
-            url=url,
-            pid=os.getpid(),
-            ready=True,
-            draining=False,
-            running=0,
-            waiting=0,
-            max_running=64,
-            model=MODEL,
-            max_model_len=4096,
-            backends={},
-            fingerprint={"layout": "fp8"},
-            cache=CacheInfo(**counts | {"id": url, "address": url, "pages_total": 512}),
-        )
+        self.info = describe(role, url)
         self.faults = deque()
         self.legs = deque(maxlen=1000)  # each one's request id and body
         self.released = []
@@ -115,7 +119,7 @@ class StandIn:
                     yield event[:-5]
                     raise ConnectionAbortedError
                 return
-            if count and self.token_seconds:
+            if count and (self.token_seconds or count % BURST == 0):
                 await asyncio.sleep(self.token_seconds)
             yield event
 
@@ -176,13 +180,6 @@ class _Leg:
         if (self.body.get("stream_options") or {}).get("include_usage"):
             yield chunks.event(head | {"choices": [], "usage": self.usage}, chunks.USAGE_ID if self.kind else b"")
         yield chunks.DONE
-
-
-def read_events(lines):
-    """The data of each event among a stream's lines, with [DONE] as None."""
-    for line in filter(None, lines):
-        assert line.startswith("data: "), line
-        yield None if line == "data: [DONE]" else orjson.loads(line.removeprefix("data: "))
 
 
 def main():

@@ -234,9 +234,9 @@ class Relay:
             self.metrics.first_token.observe(now - self.arrived)
             if self.handed_off is not None:
                 self.metrics.handoff.observe(now - self.handed_off)
-        else:
-            for _ in range(count):
-                self.metrics.inter_token.observe((now - self.last_event) / count)
+            self.last_event, count = now, count - 1
+        for _ in range(count):
+            self.metrics.inter_token.observe((now - self.last_event) / count)
         self.last_event = now
         if self.stalled is not None:
             self._made_progress()

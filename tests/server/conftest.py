@@ -1,0 +1,59 @@
+"""A real router and stand-in workers, each on a thread of this process and on a real socket."""
+
+import threading
+from contextlib import ExitStack
+from types import MappingProxyType
+
+import pytest
+
+from baton_protocol import lifetime, web
+from baton_protocol.settings import RouterSettings
+from baton_server.router import pool
+from baton_server.router.app import create_router
+from tests.e2e.cluster import HOST, Endpoint
+from tests.server.stand_in import StandIn
+
+SECRET = "the-cluster-secret"
+
+
+class Bench(ExitStack):
+    headers = MappingProxyType({"authorization": f"Bearer {SECRET}"})
+
+    def _serve(self, app, bound):
+        bound.listen()
+        thread = threading.Thread(target=web.run, args=(app, bound, 0), daemon=True)
+        thread.start()
+
+        def stop():
+            app.state.traffic.draining = True
+            thread.join()
+
+        self.callback(stop)
+        return stop
+
+    def worker(self, role, port=0, secret=SECRET):
+        bound = lifetime.bind(HOST, port)
+        port = bound.getsockname()[1]
+        worker = StandIn(role, lifetime.http_url(HOST, port), secret)
+        worker.port, worker.stop = port, self._serve(worker.app, bound)
+        return worker
+
+    def router(self, *workers, wait=True, **settings):
+        settings = RouterSettings(cluster_secret=SECRET, worker=[worker.info.url for worker in workers], **settings)
+        bound = lifetime.bind(HOST, 0)
+        router = Endpoint(bound.getsockname()[1], settings.api_key)
+        router.stop = self._serve(create_router(settings), bound)
+        self.callback(router.http.close)
+        return router.wait_ready(len(workers)) if wait and workers else router
+
+    def pair(self, **settings):
+        prefill, decode = self.worker("prefill"), self.worker("decode")
+        return self.router(prefill, decode, **settings), prefill, decode
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.setattr(pool, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(pool, "TICK_SECONDS", 0.05)
+    with Bench() as parts:
+        yield parts

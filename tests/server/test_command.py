@@ -1,0 +1,103 @@
+"""Flags, variables, and the plan that `baton serve` makes from them."""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from baton_protocol import flags
+from baton_protocol.errors import StartupError
+from baton_protocol.settings import ServeSettings
+from baton_server.launcher.plan import make_plan
+
+
+def baton(*arguments, **env):
+    command = [sys.executable, "-m", "baton_server", *arguments]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=120)
+
+
+def plan(argv, gpus):
+    ports = itertools.count(9000)
+    return make_plan(flags.parse(ServeSettings, argv.split()), gpus, lambda _, port: port or next(ports))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "named"),
+    [
+        (["serf"], {}, "'serf' is not a command"),
+        (["serve", "--prot", "1"], {}, "--prot"),
+        (["serve", "--port", "70000"], {}, "--port '70000'"),
+        (["serve", "--decode", "0"], {}, "--decode"),
+        (["serve"], {"BATON_DEVICE": "tpu"}, "BATON_DEVICE 'tpu'"),
+        (["serve"], {"BATON_LEASE_SECONDS": "nan"}, "BATON_LEASE_SECONDS"),
+        (["serve", "--api-key", "sécret"], {}, "--api-key: must be printable ASCII"),
+        (["router"], {"BATON_CLUSTER_SECRET": ""}, "set BATON_CLUSTER_SECRET"),
+        (["router", "--worker", "host:1"], {"BATON_CLUSTER_SECRET": "s"}, "--worker 'host:1'"),
+    ],
+)
+def test_a_bad_setting_is_one_line(arguments, env, named):
+    result = baton(*arguments, **env)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2
+    assert named in line
+
+
+@pytest.mark.parametrize("command", ["serve", "router", "cache"])
+def test_a_taken_port_is_one_line(command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = baton(command, "--port", str(port), BATON_CLUSTER_SECRET="s")
+    (line,) = result.stderr.splitlines()
+    assert f"cannot listen on 127.0.0.1:{port}" in line
+
+
+def test_the_router_and_the_launcher_import_no_torch():
+    code = "import sys, baton_server.launcher.serve, baton_server.router.__main__; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_flag_wins_over_its_variable(monkeypatch):
+    for name, value in {"PORT": "1", "DECODE": "3", "CORS_ORIGIN": "a, b", "API_KEY": ""}.items():
+        monkeypatch.setenv(f"BATON_{name}", value)
+    settings = flags.parse(ServeSettings, ["--port", "2"])
+    assert (settings.port, settings.decode, settings.cors_origin, settings.api_key) == (2, 3, ["a", "b"], None)
+
+
+def test_a_child_reads_back_its_settings_and_its_command_line_has_no_secret(monkeypatch):
+    monkeypatch.setenv("BATON_HOST", "0.0.0.0")  # the launcher's, which a worker must not inherit
+    made = plan("--api-key hush1 --cluster-secret hush2 --trust-remote-code --model=-odd --tensor-parallel-size 2", 4)
+    for settings in (made.router, *made.workers, *made.caches):
+        argv, env = flags.to_argv(settings), flags.to_env(settings)
+        assert "hush" not in str(argv)
+        with monkeypatch.context() as child:
+            child.setattr(os, "environ", env)
+            assert flags.parse(type(settings), argv) == settings
+    assert {part.host for part in (*made.workers, *made.caches)} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("argv", "gpus", "expected"),  # each worker's role, GPUs, cache, and how many share its device
+    [
+        ("", 0, [("prefill", [], 0, 2), ("decode", [], 0, 2)]),
+        ("", 1, [("prefill", [0], 0, 2), ("decode", [0], 0, 2)]),
+        ("", 8, [("prefill", [0], 0, 1), ("decode", [1], 1, 1)]),
+        ("--colocated 2", 2, [("both", [0], 0, 1), ("both", [1], 1, 1)]),
+        ("--colocated 1 --prefill 1", 0, [("prefill", [], 0, 2), ("both", [], 0, 2)]),
+        ("--decode 2", 2, [("prefill", [0], 0, 2), ("decode", [1], 1, 1), ("decode", [0], 0, 2)]),
+        ("--decode-tensor-parallel-size 2", 3, [("prefill", [0], 0, 1), ("decode", [1, 2], 1, 1)]),
+        ("--decode-tensor-parallel-size 2", 2, [("prefill", [0], 0, 2), ("decode", [0, 1], 1, 2)]),
+        ("--tensor-parallel-size 2", 3, [("prefill", [0, 1], 0, 2), ("decode", [0, 1], 0, 2)]),
+    ],
+)
+def test_gpus_are_handed_out_in_order_and_shared_when_too_few(argv, gpus, expected):
+    made = plan(argv, gpus)
+    caches = [f"{cache.host}:{cache.port}" for cache in made.caches]
+    assert [(w.role, w.gpus, caches.index(w.cache), w.workers_per_device) for w in made.workers] == expected
+
+
+def test_a_worker_wider_than_the_machine_is_refused():
+    with pytest.raises(StartupError, match="size of 4 needs as many GPUs, and there are 2"):
+        plan("--tensor-parallel-size 4", 2)

@@ -1,0 +1,72 @@
+"""Workers that join, leave and are refused."""
+
+from tests.e2e.client import error_of, stream, text_of, whole
+from tests.e2e.cluster import wait_until
+from tests.server.stand_in import expected_text
+
+
+def join(bench, router, worker):
+    return router.http.post("/workers", json=worker.info.model_dump(), headers=bench.headers)
+
+
+def test_workers_join_and_one_that_left_is_forgotten(bench):
+    router, prefill, decode = bench.router(worker_timeout=1), bench.worker("prefill"), bench.worker("decode")
+    assert join(bench, router, prefill).status_code == 200
+    assert len(router.workers()) == 1
+    assert not router.healthy()
+    join(bench, router, decode)
+    assert text_of(whole(router.wait_ready(), prompt="x", seed=1)) == expected_text(1, 8)
+    decode.stop()
+    assert [worker["role"] for worker in router.info()["workers"]] == ["prefill"]
+    wait_until(lambda: not router.info()["unreachable"], "the worker to be forgotten")
+
+
+def test_a_joining_worker_that_differs_is_told_how(bench):
+    router, *_ = bench.pair()
+    odd = bench.worker("decode")
+    odd.info.fingerprint = {"layout": "unquantized"}
+    assert "layout is unquantized, not fp8" in error_of(join(bench, router, odd), 409)["message"]
+    (refused,) = router.info()["refused"]
+    assert refused["url"] == odd.info.url
+    assert "layout is unquantized, not fp8" in refused["reason"]
+    for _ in range(4):
+        whole(router, prompt="x")
+    assert not odd.legs
+
+
+def test_named_workers_are_refused_with_the_reason_until_they_agree(bench):
+    good, renamed, stranger = bench.worker("both"), bench.worker("both"), bench.worker("both", secret="another")
+    renamed.silent, model, renamed.info.model = True, good.info.model, "other"
+    router = bench.router(good, renamed, stranger, wait=False)
+    wait_until(router.healthy, "the first worker")
+    renamed.silent = False
+    reasons = {entry["url"]: entry["reason"] for entry in router.info()["refused"]}
+    assert "served model name is other" in reasons[renamed.info.url]
+    assert "secret" in reasons[stranger.info.url]
+    renamed.info.model = model
+    assert len(router.workers()) == 2
+
+
+def test_cluster_info_is_fresh_and_lists_a_shared_cache_once(bench):
+    router, prefill, decode = bench.pair()
+    assert len(router.info()["caches"]) == 2
+    decode.info.cache = prefill.info.cache
+    prefill.info.cache.leases, decode.info.running = 3, 5
+    info = router.info()
+    assert [cache["leases"] for cache in info["caches"]] == [3]
+    assert [(worker["role"], worker["running"]) for worker in info["workers"]] == [("prefill", 0), ("decode", 5)]
+
+
+def test_prefill_is_skipped_when_a_decode_worker_holds_the_prompt(bench):
+    router, prefill, decode = bench.pair()
+    body = {"prompt": "A long prompt. " * 200, "seed": 1}
+    whole(router, **body)
+    assert text_of(stream(router, **body)) == expected_text(1, 8)  # the guess is wrong, and the worker says so
+    assert (len(prefill.legs), len(decode.legs)) == (2, 3)
+    decode.holds_prompts = True
+    decode.faults.append(("break", 3))
+    assert text_of(stream(router, **body)) == expected_text(1, 8)
+    assert len(prefill.legs) == 2
+    assert router.metric("baton:prefill_skipped_total") == 1
+    whole(router, **body, cache_salt="another tenant")
+    assert len(prefill.legs) == 3

@@ -1,0 +1,144 @@
+"""What a client sees of the router: bodies, keys, errors and the routes beside generation."""
+
+import codecs
+import json
+import logging
+
+import pytest
+
+from baton_protocol import logs, web
+from baton_protocol.handoff import HANDOFF_FIELDS
+from tests.e2e.client import error_of, stream, text_of, whole
+from tests.server.stand_in import MODEL, expected_text
+
+BODY = json.dumps({"prompt": "héllo", "seed": 1, "stop": None, "extra": {"a": 1}}, ensure_ascii=False)
+
+
+def nested(depth):
+    return b'{"prompt": "x", "extra": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+
+
+def test_ordinary_variations_of_a_body_work(bench):
+    router, prefill, _ = bench.pair()
+    for content, content_type in [
+        (codecs.BOM_UTF8 + BODY.encode(), "application/json"),
+        (BODY.encode(), "application/json; charset=UTF-8"),
+        (BODY.encode("latin-1"), 'application/json; charset="ISO-8859-1"'),
+        (BODY.encode("utf-16"), "application/json"),
+        (BODY.encode(), "application/x-www-form-urlencoded"),  # curl -d
+        (iter([BODY.encode()[:14], BODY.encode()[14:]]), "application/json"),
+    ]:
+        response = router.http.post("/v1/completions", content=content, headers={"content-type": content_type})
+        assert text_of(response.json()) == expected_text(1, 8)
+        assert prefill.legs[-1][1]["prompt"] == "héllo"
+    assert router.http.post("/v1/completions", content=nested(web.MAX_DEPTH)).status_code == 200
+    assert whole(router, prompt="[{" * 1000)
+
+
+def test_a_bad_body_is_refused_before_any_worker_sees_it(bench):
+    router, prefill, _ = bench.pair()
+    for content in [
+        b"",
+        b"[]",
+        b'{"prompt": "x"',
+        b'{"prompt": "\xff"}',
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "x", "temperature": NaN}',
+        b'{"prompt": "x", "temperature": 1e999}',
+        nested(web.MAX_DEPTH + 1),
+        nested(100_000),
+    ]:
+        error_of(router.http.post("/v1/completions", content=content), 400)
+    unknown_charset = {"content-type": "application/json; charset=punycode"}
+    error_of(router.http.post("/v1/completions", content=BODY, headers=unknown_charset), 415)
+    huge = b" " * (web.MAX_BODY_BYTES + 1)
+    for content in (huge, iter([huge])):
+        error_of(router.http.post("/v1/completions", content=content), 413)
+    assert not prefill.legs
+
+
+def test_a_refusal_names_the_field(bench):
+    router, prefill, _ = bench.pair()
+    user = {"role": "user", "content": "x"}
+    for body, param in [
+        ({}, "messages"),
+        ({"messages": [user, {"role": "narrator", "content": "x"}]}, "messages.1.role"),
+        ({"messages": [{"content": "x"}]}, "messages.0.role"),
+        ({"messages": [user], "n": 0}, "n"),
+        ({"messages": [user], "stop": ["x" * 5000]}, "stop.0"),
+        *[({"messages": [user], name: [1]}, name) for name in HANDOFF_FIELDS],
+    ]:
+        assert error_of(router.post("/v1/chat/completions", **body), 400)["param"] == param
+    assert error_of(router.post("/v1/completions", prompt="x", model="other"), 404)["code"] == "model_not_found"
+    error_of(router.http.get("/v1/completions"), 405)
+    error_of(router.http.get("/nowhere"), 404)
+    assert not prefill.legs
+
+
+def test_the_api_key_guards_every_route_but_health(bench):
+    router, *_ = bench.pair(api_key="key")
+    paths = {*router.http.get("/openapi.json").json()["paths"], "/docs", "/openapi.json", "/workers"} - {"/health"}
+    assert {"/v1/chat/completions", "/cluster_info", "/metrics"} <= paths
+    for wrong in ("", "Bearer", "Bearer ke", "Basic key", "Bearer kéy".encode()):
+        for path in paths:
+            assert error_of(router.http.post(path, headers={"authorization": wrong}), 401)["code"] == "invalid_api_key"
+        assert router.http.get("/health", headers={"authorization": wrong}).status_code == 200
+    error_of(router.http.get("/v1/models", headers=bench.headers), 401)  # the cluster secret is not the API key
+    error_of(router.post("/workers"), 401)  # nor the other way round
+
+
+def test_models_and_tokenize_come_from_the_workers(bench):
+    router, *_ = bench.pair()
+    (card,) = router.http.get("/v1/models").json()["data"]
+    assert (card["id"], card["max_model_len"]) == (MODEL, 4096)
+    assert router.http.get(f"/v1/models/{MODEL}").json() == card
+    error_of(router.http.get("/v1/models/some/other"), 404)
+    assert router.post("/tokenize", prompt="x").json()["tokens"] == [1, 2]
+
+
+def test_a_router_that_never_had_workers_answers_503_without_waiting(bench):
+    router = bench.router(retry_seconds=10**6)
+    for path in ("/health", "/v1/models"):
+        error_of(router.http.get(path), 503)
+    for path in ("/v1/completions", "/tokenize"):
+        error_of(router.post(path, prompt="x"), 503)
+
+
+def test_the_openapi_document_has_the_request_schemas(bench):
+    router = bench.router()
+    document = router.http.get("/openapi.json").json()
+    body = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]
+    name = body["content"]["application/json"]["schema"]["$ref"].removeprefix("#/components/schemas/")
+    assert {"messages", "temperature"} <= document["components"]["schemas"][name]["properties"].keys()
+    assert router.http.get("/docs").status_code == 200
+
+
+@pytest.mark.parametrize("allowed", [[], ["http://app.test"]])
+def test_browsers_may_call_only_from_the_origins_named(bench, allowed):
+    router = bench.router(api_key="key", cors_origin=allowed)
+    asking = {"origin": "http://app.test", "access-control-request-method": "POST", "authorization": ""}
+    response = router.http.options("/v1/chat/completions", headers=asking)
+    assert response.headers.get_list("access-control-allow-origin") == allowed
+
+
+def test_one_request_id_reaches_the_client_the_workers_and_the_log(bench, caplog):
+    router, prefill, decode = bench.pair()
+    logged = []
+    caplog.set_level(logging.INFO, "baton_server.router.relay")
+    caplog.handler.addFilter(lambda _: logged.append(logs.request_id.get()) or True)
+    decode.faults.append(("error", 0))
+    response = router.http.post("/v1/completions", content=BODY, headers={"x-request-id": "mine-1"})
+    assert response.headers["x-request-id"] == "mine-1"
+    assert {request_id for request_id, _ in (*prefill.legs, *decode.legs)} == {"mine-1"}
+    assert logged == ["mine-1", "mine-1"]
+    odd = router.http.get("/nowhere", headers={"x-request-id": "a] fake line"})
+    assert odd.headers["x-request-id"].isalnum()
+
+
+def test_metrics_count_a_streams_events(bench):
+    router, *_ = bench.pair()
+    stream(router, prompt="x", max_tokens=6)
+    for name, count in [("time_to_first_token", 1), ("inter_token_latency", 5), ("handoff", 1)]:
+        assert router.metric(f"baton:{name}_seconds_count") == count
+    assert router.metric("baton:router_requests_total", outcome="ok") == 1
+    assert router.metric("baton:workers_ready", role="decode") == 1
