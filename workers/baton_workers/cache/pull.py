@@ -6,8 +6,8 @@ has changed hands.
 
 import asyncio
 import base64
-import functools
 import itertools
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -45,7 +45,7 @@ class Peer:
             if settings.transport == "mapped" or (settings.transport == "auto" and self.offer.machine == ours.machine):
                 return MappedTransport(puller.regions, self.offer)
             metadata = self.client.ask("nixl_metadata")
-            return NixlTransport(puller.nixl, self.offer, base64.b64decode(metadata.result(PULL_SECONDS)))
+            return NixlTransport(puller.nixl(), self.offer, base64.b64decode(metadata.result(PULL_SECONDS)))
         except BaseException:
             self.client.close()
             raise
@@ -86,10 +86,14 @@ class Puller:
         self._peers: dict[str, Peer] = {}
         self._holds = itertools.count()
         self._line = asyncio.Lock()
+        self._nixl: NixlAgent | None = None
+        self._nixl_lock = threading.Lock()
 
-    @functools.cached_property
     def nixl(self) -> NixlAgent:
-        return NixlAgent(self.offer.cache_id, self.regions)
+        """The first call takes seconds, so it must not be made on the event loop."""
+        with self._nixl_lock:
+            self._nixl = self._nixl or NixlAgent(self.offer.cache_id, self.regions)
+            return self._nixl
 
     async def pull(self, ticket: Ticket, digest: str, owner: str, owners_hold: int) -> list[int] | None:
         """Give `owner` a hold on a copy of the ticket's pages. None if the lease is stale."""

@@ -73,6 +73,14 @@ class CacheServer:
             if number and not writer.is_closing():
                 writer.write(line([number, result, error]))
 
+        def reply_later(task: asyncio.Task[Any]) -> None:
+            if task.cancelled():
+                reply(None)
+            elif task.exception():
+                reply(None, repr(task.exception()))
+            else:
+                reply(task.result())
+
         try:
             if self._cache is None:
                 if name != "join":
@@ -83,6 +91,6 @@ class CacheServer:
             reply(None, str(error))
             return
         if isinstance(result, asyncio.Task):
-            result.add_done_callback(lambda task: reply(None if task.cancelled() else task.result()))
+            result.add_done_callback(reply_later)
         else:
             reply(result)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import importlib.util
 import logging
 import os
 import secrets
@@ -23,6 +24,8 @@ class Cache:
     """Made when the first worker joins, which is how a cache needs no model of its own."""
 
     def __init__(self, settings: CacheSettings, address: str, shape: Shape) -> None:
+        if settings.transport == "nixl" and not importlib.util.find_spec("nixl"):
+            raise CacheError("--transport nixl needs Baton's `nixl` extra")
         try:
             regions = [Region(device, shape.size) for device in shape.devices]
         except OSError as error:
@@ -58,7 +61,7 @@ class Cache:
             # For other caches.
             "offer": lambda _: self.offer.model_dump(),
             "adopt": self._adopt,
-            "nixl_metadata": lambda _: base64.b64encode(self._puller.nixl.agent.get_agent_metadata()).decode(),
+            "nixl_metadata": lambda _: asyncio.create_task(asyncio.to_thread(self._nixl_metadata)),
         }
         log.info("holding %d pages, %.2f GiB", shape.pages, shape.size / 2**30)
 
@@ -91,6 +94,9 @@ class Cache:
 
     def _adopt(self, owner: str, hold: int, lease: str, digest: str) -> Hold | None:
         return self.ledger.adopt(owner, hold, lease, digest)
+
+    def _nixl_metadata(self) -> str:
+        return base64.b64encode(self._puller.nixl().agent.get_agent_metadata()).decode()
 
     def _claim(self, owner: str, hold: int, sealed: str, digest: str) -> Any:
         """The leased pages and when the lease was made, or None: the worker must then compute the prompt itself."""

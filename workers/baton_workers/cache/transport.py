@@ -6,6 +6,7 @@ from typing import Protocol
 from baton_workers.cache.memory import CPU, Block, Offer, Region
 
 POLL_SECONDS = 0.0005
+IDLE_MICROSECONDS = 10_000  # traffic ends the pause at once
 
 
 class Transport(Protocol):
@@ -41,11 +42,16 @@ class NixlAgent:
 
     def __init__(self, name: str, regions: list[Region]) -> None:
         try:
-            from nixl import nixl_agent, nixl_agent_config, nixl_thread_sync_t
+            import nixl
         except ImportError as error:
             raise OSError(f"pages move between hosts by NIXL: install Baton's `nixl` extra ({error})") from None
-        config = nixl_agent_config(enable_listen_thread=False, sync_mode=nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT)
-        self.agent, self.regions = nixl_agent(name, config), regions
+        self.agent, self.regions = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[])), regions
+        # The wrapper's own settings give the progress thread no pause, so it would spin on a core for ever.
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay, config.useListenThread = True, IDLE_MICROSECONDS, False
+        config.syncMode = nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT.value
+        self.agent.agent = nixl.nixlAgent(name, config)
+        self.agent.create_backend("UCX")
         self.kind = "DRAM" if regions[0].device == CPU else "VRAM"
         self.agent.register_memory([(r.address, r.size, max(r.device, 0), "") for r in regions], self.kind)
 
