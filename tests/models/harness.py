@@ -1,5 +1,7 @@
 """A model with a cache of its own, driven step by step without the engine."""
 
+from unittest import mock
+
 import torch
 
 from baton_kernels.batch import Batch, Span
@@ -17,6 +19,10 @@ NAN_BYTE = 0xFF  # in every type that the cache holds
 
 def random_tokens(count, seed=0):
     return torch.randint(VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def relative_errors(logits, expected):
+    return (logits - expected).norm(dim=1) / expected.norm(dim=1)
 
 
 class Harness:
@@ -77,7 +83,7 @@ class Harness:
 
     @torch.inference_mode()
     def hidden(self, decode=(), prefill=(), padding=0):
-        """One step. `decode` is (sequence, token) pairs, `prefill` is (sequence, tokens) pairs, and padding is between."""
+        """One step of `decode` (sequence, token) pairs, then padding, then `prefill` (sequence, tokens) pairs."""
         rows, spans = [], []
 
         def append(sequence, tokens):
@@ -116,3 +122,11 @@ class Harness:
         while len(tokens) < count:
             tokens.append(int(self.step(decode=[(sequence, tokens[-1])]).argmax()))
         return tokens
+
+    def selections(self, tokens):
+        """What each indexer chooses for a prefill of `tokens`."""
+        indexer, chosen = self.model.ctx.indexer, []
+        select = indexer.select
+        with mock.patch.object(indexer, "select", lambda *inputs: chosen.append(select(*inputs)) or chosen[-1]):
+            self.run(tokens)
+        return chosen

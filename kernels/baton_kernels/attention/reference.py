@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from baton_kernels.batch import Batch, Span
 from baton_kernels.cache.reference import page_slots, read_rows, wide_dtype
@@ -14,15 +15,17 @@ QUERY_TILE = 256  # a tile skips the keys after its last query, so short tiles h
 SHORT_CONTEXT = 256  # padding a context this far costs less than another round of calls
 MASKED_REACH = 16  # on a CPU, one product over a context this many times top-k still beats gathering for each query
 
+Tokens = Tensor | slice
 
-def decode_groups(batch: Batch, width: int, longest: int) -> list[tuple[torch.Tensor | slice, int]]:
+
+def decode_groups(batch: Batch, width: int, longest: int) -> list[tuple[Tokens, int]]:
     """Decode tokens to compute together, each group with its longest context.
 
     A token reads at most `longest` keys of `width` values. A CPU groups tokens of similar contexts. A GPU may be
     capturing a graph, and must not look at them.
     """
 
-    def group() -> list[tuple[torch.Tensor | slice, int]]:
+    def group() -> list[tuple[Tokens, int]]:
         if batch.positions.is_cuda:
             step = max(1, TILE_VALUES // (width * longest))
             return [(slice(start, start + step), batch.max_context) for start in range(0, len(batch), step)]
@@ -30,7 +33,7 @@ def decode_groups(batch: Batch, width: int, longest: int) -> list[tuple[torch.Te
         buckets: dict[int, list[int]] = {}
         for token, position in enumerate(positions):
             buckets.setdefault(max(position, SHORT_CONTEXT - 1).bit_length(), []).append(token)
-        groups: list[tuple[torch.Tensor | slice, int]] = []
+        groups: list[tuple[Tokens, int]] = []
         for tokens in buckets.values():
             context = max(0, *(positions[token] for token in tokens)) + 1
             step = max(1, TILE_VALUES // (width * min(context, longest)))
@@ -42,34 +45,26 @@ def decode_groups(batch: Batch, width: int, longest: int) -> list[tuple[torch.Te
     return batch.once((decode_groups, width, longest), group)
 
 
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, allowed: torch.Tensor, scale: float) -> torch.Tensor:
-    """[batch, queries, heads, v_dim] from `q` [batch, queries, heads, dim] and `k`, `v` [batch, keys, groups, dim].
+def _attend_span(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor | None, scale: float, out: Tensor) -> None:
+    """The last queries of a context attend to their `chosen` positions (-1 for none), or else to all so far.
 
-    `allowed` is bool [batch, queries, keys]. A query that is allowed nothing gets zeros.
+    `k` and `v` are [groups, context, dim].
     """
-    k, v, allowed = k.transpose(1, 2), v.transpose(1, 2), allowed[:, None]
-    if q.shape[1] == 1:  # the heads of a group stand in for queries, so that its keys are read once
-        folded = q.reshape(len(q), k.shape[1], -1, q.shape[-1]).to(k.dtype)
-        return F.scaled_dot_product_attention(folded, k, v, allowed, scale=scale).flatten(1, 2)[:, None]
-    q = q.transpose(1, 2).to(k.dtype)
-    return F.scaled_dot_product_attention(q, k, v, allowed, scale=scale, enable_gqa=True).transpose(1, 2)
-
-
-def _attend_span(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, chosen: torch.Tensor | None, scale: float, out: torch.Tensor
-) -> None:
-    """The last queries of a context attend to their `chosen` positions (-1 for none), or else to all so far."""
-    count, context = len(q), len(k)
+    count, context = len(q), k.shape[1]
+    q, k, v = q.transpose(0, 1)[None].to(k.dtype), k[None].contiguous(), v[None].contiguous()
     step = max(1, min(QUERY_TILE, TILE_VALUES // (context * q.shape[1])))
     for start in range(0, count, step):
         rows = slice(start, min(start + step, count))
         end = context - count + rows.stop
+        mask = q.new_full((rows.stop - start, end + 1), -torch.inf)  # column 0 takes the -1s
         if chosen is None:
-            allowed = q.new_ones((rows.stop - start, end), dtype=torch.bool).tril_(context - count + start)
+            mask.triu_(context - count + start + 2)
         else:
-            allowed = q.new_zeros((rows.stop - start, end + 1), dtype=torch.bool)
-            allowed = allowed.scatter_(1, chosen[rows].long() + 1, True)[:, 1:]
-        out[rows] = attend(q[None, rows], k[None, :end], v[None, :end], allowed[None], scale)[0, ..., : out.shape[-1]]
+            mask.scatter_(1, chosen[rows].long() + 1, 0)
+        result = F.scaled_dot_product_attention(
+            q[:, :, rows], k[:, :, :end], v[:, :, :end], mask[:, 1:].contiguous(), scale=scale, enable_gqa=True
+        )
+        out[rows] = result[0, ..., : out.shape[-1]].transpose(0, 1)
 
 
 class TorchAttention:
@@ -85,7 +80,7 @@ class TorchAttention:
         self.scale = spec.scale
         self.wide = wide_dtype(spec.device)
 
-    def __call__(self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None) -> torch.Tensor:
+    def __call__(self, q: Tensor, cache: LayerCache, batch: Batch, slots: Tensor | None) -> Tensor:
         out = q.new_empty((*q.shape[:2], min(q.shape[2], cache.layout.latent_dim)))
         start = 0
         for span in batch.spans:
@@ -96,28 +91,37 @@ class TorchAttention:
             self._decode(q, cache, batch, slots, out)
         return out
 
-    def _decode(
-        self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
-        longest = batch.max_context if slots is None else slots.shape[1]
-        for tokens, context in decode_groups(batch, cache.layout.key_dim, longest):
-            if slots is None:
-                chosen = page_slots(cache.latent_table[batch.sequences[tokens]], context)
-                allowed = torch.arange(context, device=q.device) <= batch.positions[tokens, None]
-            else:
+    def _decode(self, q: Tensor, cache: LayerCache, batch: Batch, slots: Tensor | None, out: Tensor) -> None:
+        if slots is None:
+            for tokens, sequences, blocks, offsets, mask in batch.once(
+                TorchAttention, lambda: self._plan(cache, batch)
+            ):
+                rows = offsets.add(cache.latent_table[sequences, blocks], alpha=PAGE_SIZE).clamp_min_(0)
+                out[tokens] = self._attend_rows(q[tokens], cache, rows, mask)
+        else:
+            for tokens, context in decode_groups(batch, cache.layout.key_dim, slots.shape[1]):
                 chosen = slots[tokens]
-                if not q.is_cuda and context < longest and chosen[:, context:].max() < 0:
+                if q.is_cpu and context < slots.shape[1] and chosen[:, context:].max() < 0:
                     chosen = chosen[:, :context]
-                allowed = (chosen >= 0) & (batch.positions[tokens, None] >= 0)
-            out[tokens] = self._gathered(q[tokens], cache, chosen, allowed)
+                out[tokens] = self._attend_slots(q[tokens], cache, chosen)
+        out.masked_fill_(batch.once("padding tokens", lambda: batch.positions[:, None, None] < 0), 0)
 
-    def _prefill(
-        self, q: torch.Tensor, cache: LayerCache, span: Span, slots: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
+    def _plan(self, cache: LayerCache, batch: Batch) -> list[tuple[Tokens, Tensor, Tensor, Tensor, Tensor]]:
+        """Where each group's whole contexts lie in any layer's table. A shorter context repeats its last row."""
+        plan = []
+        for tokens, context in decode_groups(batch, cache.layout.key_dim, batch.max_context):
+            last = batch.positions[tokens, None].long().clamp_min(0)
+            every = torch.arange(context, device=last.device)
+            held = every.minimum(last)
+            mask = (every <= last).to(self.wide).log_()
+            plan.append((tokens, batch.sequences[tokens, None].long(), held // PAGE_SIZE, held % PAGE_SIZE, mask))
+        return plan
+
+    def _prefill(self, q: Tensor, cache: LayerCache, span: Span, slots: Tensor | None, out: Tensor) -> None:
         if slots is not None and (q.is_cuda or span.context > min(MASKED_REACH, span.count) * slots.shape[1]):
             step = max(1, TILE_VALUES // (slots.shape[1] * cache.layout.key_dim))
             for queries, chosen, result in zip(q.split(step), slots.split(step), out.split(step), strict=True):
-                result.copy_(self._gathered(queries, cache, chosen, chosen >= 0))
+                result.copy_(self._attend_slots(queries, cache, chosen))
             return
         pages = cache.latent_table[span.sequence, : -(-span.context // PAGE_SIZE)]
         positions = None
@@ -128,19 +132,25 @@ class TorchAttention:
         k, v = self._read(cache, page_slots(pages, span.context), q.shape[2])
         _attend_span(q, k, v, positions, self.scale, out)
 
-    def _gathered(self, q: torch.Tensor, cache: LayerCache, slots: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
-        # A masked NaN would still poison the sums, so the places that are not allowed repeat a row that is.
-        filler = (slots * allowed).amax(1, keepdim=True)
-        k, v = self._read(cache, torch.where(allowed, slots, filler), q.shape[2])
-        result = attend(q[:, None], k, v, allowed[:, None], self.scale)[:, 0, :, : cache.layout.latent_dim]
-        return torch.where(allowed.any(1)[:, None, None], result, 0).to(q.dtype)
+    def _attend_slots(self, q: Tensor, cache: LayerCache, slots: Tensor) -> Tensor:
+        # A masked NaN would still poison the sums, so the empty places repeat a row that is valid.
+        valid, filler = slots >= 0, slots.amax(1, keepdim=True)
+        result = self._attend_rows(q, cache, torch.where(valid, slots, filler.clamp_min(0)), valid)
+        return result.masked_fill(filler[..., None] < 0, 0)
 
-    def _read(self, cache: LayerCache, slots: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keys and values [..., groups, width]. They are equally wide, as torch's fused attention requires."""
-        heads = read_rows(cache, slots, self.wide).unflatten(-1, (-1, width))
+    def _attend_rows(self, q: Tensor, cache: LayerCache, slots: Tensor, mask: Tensor) -> Tensor:
+        """Each token has rows of its own. A group's heads stand in for queries, so that its keys are read once."""
+        k, v = self._read(cache, slots, q.shape[2])
+        folded = q.reshape(len(q), k.shape[1], -1, q.shape[2]).to(self.wide)
+        result = F.scaled_dot_product_attention(folded, k, v, mask[:, None, None], scale=self.scale)
+        return result.reshape(q.shape)[..., : cache.layout.latent_dim].to(q.dtype)
+
+    def _read(self, cache: LayerCache, slots: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """Keys and values [..., groups, slots, width]. They are equally wide, as torch's fused attention requires."""
+        heads = read_rows(cache, slots, self.wide).view(*slots.shape, -1, width).transpose(-2, -3)
         if width == cache.layout.key_dim:
             return heads, heads
-        v, k = heads.chunk(2, -2)
+        v, k = heads.chunk(2, -3)
         return k, v
 
 
@@ -151,10 +161,11 @@ class TorchRagged:
         self.scale = spec.scale
         self.wide = wide_dtype(spec.device)
 
-    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         out = q.new_empty((*q.shape[:2], v.shape[2]))
         counts, contexts = [span.count for span in batch.spans], [span.context for span in batch.spans]
         spans = zip(q.split(counts), k.split(contexts), v.split(contexts), out.split(counts), strict=True)
         for queries, keys, values, result in spans:
-            _attend_span(queries, keys.to(self.wide), values.to(self.wide), None, self.scale, result)
+            keys, values = (part.transpose(0, 1).to(self.wide) for part in (keys, values))
+            _attend_span(queries, keys, values, None, self.scale, result)
         return out

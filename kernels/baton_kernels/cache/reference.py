@@ -41,9 +41,10 @@ def encode_rows(rows: torch.Tensor, layout: CacheLayout) -> torch.Tensor:
     rows = rows.float()
     if layout.kind == "fp8-plain":
         return (rows / layout.plain_scale).clamp_(-FP8_MAX, FP8_MAX).to(FP8).contiguous().view(torch.uint8)
-    latent = F.pad(rows[..., : layout.latent_dim], (0, -layout.latent_dim % SCALE_GROUP))
+    latent, rope = rows.split_with_sizes([layout.latent_dim, layout.rope_dim], -1)
+    latent = F.pad(latent, (0, -layout.latent_dim % SCALE_GROUP))
     values, scales = quantise(latent.unflatten(-1, (layout.scale_groups, SCALE_GROUP)))
-    parts = values.flatten(-2)[..., : layout.latent_dim], scales.flatten(-2), rows[..., layout.latent_dim :].bfloat16()
+    parts = values.flatten(-2)[..., : layout.latent_dim], scales.flatten(-2), rope.bfloat16()
     return torch.cat([part.view(torch.uint8) for part in parts], -1)
 
 
@@ -53,7 +54,7 @@ def decode_rows(raw: torch.Tensor, layout: CacheLayout, dtype: torch.dtype = tor
         return raw.view(layout.dtype).to(dtype)
     if layout.kind == "fp8-plain":
         return dequantise(raw, layout.plain_scale).to(dtype)
-    values, scales, rope = raw.split([layout.latent_dim, 4 * layout.scale_groups, 2 * layout.rope_dim], -1)
+    values, scales, rope = raw.split_with_sizes([layout.latent_dim, 4 * layout.scale_groups, 2 * layout.rope_dim], -1)
     latent = dequantise(values, 1.0)
     for group, scale in zip(latent.split(SCALE_GROUP, -1), scales.view(torch.float32).split(1, -1), strict=True):
         group.mul_(scale)
@@ -65,7 +66,7 @@ def decode_rows(raw: torch.Tensor, layout: CacheLayout, dtype: torch.dtype = tor
 
 def split_key_pages(pages: torch.Tensor, layout: CacheLayout) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of quantised key pages: uint8 values [..., PAGE_SIZE, index_dim] and scales [..., PAGE_SIZE, 1]."""
-    values, scales = pages.split([PAGE_SIZE * layout.index_dim, PAGE_SIZE * 4], -1)
+    values, scales = pages.split_with_sizes([PAGE_SIZE * layout.index_dim, PAGE_SIZE * 4], -1)
     return values.unflatten(-1, (PAGE_SIZE, -1)), scales.view(torch.float32).unsqueeze(-1)
 
 
@@ -98,7 +99,7 @@ def page_slots(pages: torch.Tensor, length: int) -> torch.Tensor:
 def read_rows(cache: LayerCache, slots: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """[..., key_dim] from the `slots` [...], all of which must be valid."""
     raw = cache.latents.flatten(0, 1).index_select(0, slots.flatten())
-    return decode_rows(raw, cache.layout, dtype).unflatten(0, slots.shape)
+    return decode_rows(raw, cache.layout, dtype).view(*slots.shape, cache.layout.key_dim)
 
 
 def normalise(x: torch.Tensor, norm: Norm) -> torch.Tensor:

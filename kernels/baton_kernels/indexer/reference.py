@@ -22,13 +22,11 @@ def score(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> torch.T
     Keys wider than the queries hold several key heads side by side, and each serves its own group of heads.
     """
     q = (dequantise(q, 1.0) if q.dtype == FP8 else q).to(keys.dtype)
-    groups = keys.split(q.shape[-1], -1)
-    total = None
+    weights, groups = weights.to(keys.dtype)[..., None], keys.split(q.shape[-1], -1)
+    total = keys.new_zeros((*q.shape[:2], keys.shape[1]))
     for heads, weight, k in zip(q.chunk(len(groups), 2), weights.chunk(len(groups), 2), groups, strict=True):
         products = (heads.flatten(1, 2) @ k.mT).relu_().unflatten(1, heads.shape[1:3])
-        part = (weight[:, :, None].to(keys.dtype) @ products)[:, :, 0]
-        total = part if total is None else total.add_(part)
-    assert total is not None
+        total += products.mul_(weight).sum(2)
     return total
 
 

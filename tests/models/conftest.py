@@ -1,0 +1,36 @@
+import functools
+import json
+
+import pytest
+
+from tests.checkpoints import make_checkpoint
+from tests.models.files import quantise_checkpoint
+
+# Widths that end in partial fp8 blocks, with heads that two ranks can split at a block's edge.
+BLOCKY = {
+    "hidden_size": 160,
+    "intermediate_size": 320,
+    "moe_intermediate_size": 136,
+    "q_lora_rank": 144,
+    "kv_lora_rank": 160,
+    "qk_nope_head_dim": 48,
+    "v_head_dim": 64,
+}
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(kind, **overrides)` is a folder that tests share, and so must not change."""
+
+    @functools.cache
+    def make(kind, overrides):
+        return make_checkpoint(kind, tmp_path_factory.mktemp(kind), **json.loads(overrides))
+
+    return lambda kind, **overrides: make(kind, json.dumps(overrides))
+
+
+@pytest.fixture(scope="session")
+def fp8_checkpoint(tmp_path_factory):
+    """A V3.2 in the published format, and a float32 checkpoint of the same values."""
+    plain = make_checkpoint("v32", tmp_path_factory.mktemp("plain"), **BLOCKY)
+    return quantise_checkpoint(plain, tmp_path_factory.mktemp("fp8")), plain

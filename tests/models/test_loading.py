@@ -1,0 +1,175 @@
+"""Configs, strict loading, dummy weights and the memory estimates."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from baton_kernels.spec import Limits
+from baton_protocol.errors import StartupError
+from baton_workers.models.checkpoint import fetch, identity
+from baton_workers.models.config import ModelConfig
+from baton_workers.models.loader import activation_bytes, cache_layout, weight_bytes
+from baton_workers.models.manifest import manifest
+from baton_workers.models.rope import softmax_gain
+from baton_workers.models.shard import Shard
+from tests.models.files import FP8_CONFIG, copy_with, edit_tensors
+from tests.models.harness import CPU, Harness, random_tokens
+
+CUDA = torch.device("cuda")
+KEY = "model.layers.1.self_attn.indexer.wk.weight"
+
+
+def published(model_type, folder, **fields):
+    """transformers' defaults are the published dimensions."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model(model_type).to_dict() | {"quantization_config": FP8_CONFIG} | fields
+    (folder / "config.json").write_text(json.dumps(config))
+    return ModelConfig.read(folder)
+
+
+def refusal(call, *arguments):
+    with pytest.raises(StartupError) as caught:
+        call(*arguments)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_deepseek_v32_has_its_published_sizes(tmp_path):
+    yarn = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1, "mscale_all_dim": 1}
+    config = published("deepseek_v32", tmp_path, rope_scaling=yarn)
+    layout = cache_layout(config, "fp8", torch.bfloat16, CUDA)
+    assert config.layers * (layout.latent_row_bytes + layout.index_row_bytes) == 48_068
+    assert 192**-0.5 * softmax_gain(config.rope) == pytest.approx(0.135234, abs=1e-6)
+    assert sum(math.prod(entry.shape) for entry in manifest(config, Shard()).values()) == pytest.approx(672e9, rel=2e-3)
+    assert 672e9 / 8 < weight_bytes(config, torch.bfloat16, CUDA, 8) < 88e9
+
+
+def test_glm_52_runs_an_indexer_in_21_of_78_layers(tmp_path):
+    config = published("glm_moe_dsa", tmp_path, indexer_types=None, index_topk_freq=4, index_skip_topk_offset=3)
+    assert (sum(config.indexer_layers), config.layers) == (21, 78)
+    assert config.indexer_layers[:7] == (True, True, True, False, False, False, True)
+
+
+def test_end_tokens_come_from_both_configs(checkpoint, tmp_path):
+    folder = copy_with(checkpoint("glm"), tmp_path, eos_token_id=[7, 2])
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 9]}')
+    assert ModelConfig.read(folder).eos_token_ids == (7, 2, 9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "words"),
+    [
+        ("v32", {"model_type": "gpt2"}, "model_type 'gpt2' is not supported; Baton serves deepseek_v32"),
+        ("v32", {"kv_lora_rank": None}, "kv_lora_rank is missing"),
+        ("v32", {"hidden_size": "wide"}, "hidden_size must be a positive integer, not 'wide'"),
+        ("v32", {"num_attention_heads": 0}, "num_attention_heads must be a positive integer"),
+        ("v32", {"rms_norm_eps": float("nan")}, "rms_norm_eps must be a positive number"),
+        ("v32", {"n_group": 3}, "do not fit together"),
+        ("v32", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ("v32", {"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported"),
+        ("v32", {"quantization_config": {"quant_method": "fp8"}}, "blocks of [128, 128]"),
+        ("v32", {"eos_token_id": "</s>"}, "eos_token_id must be integers"),
+        ("glm", {"indexer_types": ["shared", "full"]}, "the first layer has no indexer"),
+        ("glm", {"indexer_types": ["full"]}, "each of the 2 layers"),
+        ("llama", {"head_dim": 256}, "1024 values) do not fit the cache row of 512"),
+        ("llama", {"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ("mistral", {"sliding_window": 128}, "sliding_window"),
+    ],
+)
+def test_a_bad_config_is_refused_in_one_line(checkpoint, tmp_path, kind, fields, words):
+    assert words in refusal(ModelConfig.read, copy_with(checkpoint(kind), tmp_path, **fields))
+
+
+@pytest.mark.parametrize("content", [None, b"{", b"[]", b"\xff\xfe\x00"])
+def test_an_unreadable_config_is_named(tmp_path, content):
+    if content:
+        (tmp_path / "config.json").write_bytes(content)
+    assert "config.json" in refusal(ModelConfig.read, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda tensors: tensors.pop(KEY), f"{KEY} is missing"),
+        (lambda tensors: tensors.update({"model.stray": torch.ones(1)}), "model.stray is unexpected"),
+        (lambda tensors: tensors.update({"model.layers.3.x": torch.ones(1)}), "model.layers.3.x is unexpected"),
+        (lambda tensors: tensors.update({KEY: torch.ones(64, 32)}), f"{KEY} has shape [64, 32], not [32, 64]"),
+        (lambda tensors: tensors.update({KEY: tensors[KEY].char()}), f"{KEY} has the unsupported type I8"),
+        (lambda tensors: tensors.update({KEY: tensors[KEY].to(torch.float8_e4m3fn)}), f"{KEY}_scale_inv is missing"),
+        (lambda tensors: tensors.update({f"{KEY}_scale_inv": torch.ones(1, 1)}), f"{KEY}_scale_inv is unexpected"),
+    ],
+)
+def test_a_wrong_tensor_is_named(checkpoint, tmp_path, change, words):
+    edit_tensors(copy_with(checkpoint("v32"), tmp_path, quantization_config=FP8_CONFIG), change)
+    assert words in refusal(Harness, tmp_path)
+
+
+def test_a_cut_or_missing_shard_is_named(fp8_checkpoint, tmp_path):
+    shard = copy_with(fp8_checkpoint[0], tmp_path) / "model-00002-of-00003.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    assert shard.name in refusal(Harness, tmp_path)
+    shard.unlink()
+    assert f"{shard.name}: there is no such file" in refusal(Harness, tmp_path)
+
+
+def test_a_folder_is_used_as_it_is_and_anything_else_local_is_refused(checkpoint, tmp_path):
+    assert fetch(str(checkpoint("v32")), weights=True) == checkpoint("v32")
+    for model in ("", str(tmp_path / "absent"), str(checkpoint("v32") / "config.json"), "not a/valid/name"):
+        assert f"'{model}' is not a folder" in refusal(fetch, model, True)
+
+
+def test_identity_follows_the_contents_and_not_the_path(checkpoint, tmp_path):
+    same, tuned, retokenized = (copy_with(checkpoint("v32"), tmp_path / name) for name in "abc")
+    before = identity(same)
+    assert identity(tuned) == before
+    edit_tensors(tuned, lambda tensors: tensors[KEY][0, 0].add_(1))
+    (retokenized / "tokenizer.json").write_text("{}")
+    copy_with(checkpoint("v32"), same, index_topk=5)
+    assert len({before, identity(same), identity(tuned), identity(retokenized)}) == 4
+
+
+def test_dummy_weights_are_repeatable_and_sane_and_use_every_expert(fp8_checkpoint):
+    first, second = (Harness(fp8_checkpoint[0], "fp8", dummy=True) for _ in range(2))
+    tokens = random_tokens(400)
+    route, choices = first.model.ctx.dense.route, []
+    first.model.ctx.dense.route = lambda *arguments: choices.append(route(*arguments)) or choices[-1]
+    logits = first.run(tokens)
+    assert torch.equal(logits, second.run(tokens))
+    assert 0.5 < logits.std() < 2
+    counts = choices[0][0].flatten().bincount(minlength=8)
+    assert counts.min() > counts.max() / 3
+    assert first.model.layers[1].mlp.experts.down.values.dtype == torch.float8_e4m3fn
+
+
+def held_bytes(thing, seen):
+    if isinstance(thing, torch.Tensor):
+        storage = thing.untyped_storage()
+        if thing.is_meta:  # stands for a matrix that fbgemm holds in float16
+            return 2 * thing.numel()
+        fresh = storage.data_ptr() not in seen
+        seen.add(storage.data_ptr())
+        return storage.nbytes() * fresh
+    if type(thing).__module__ == "baton_workers.models.model":
+        thing = list(vars(thing).values())
+    return sum(held_bytes(part, seen) for part in thing) if isinstance(thing, list | tuple) else 0
+
+
+@pytest.mark.parametrize("kind", ["glm52", "v2", "qwen2", "fp8"])
+def test_weight_bytes_bounds_what_the_model_holds(checkpoint, fp8_checkpoint, tmp_path, kind):
+    folder = copy_with(fp8_checkpoint[0] if kind == "fp8" else checkpoint(kind), tmp_path, max_position_embeddings=512)
+    harness = Harness(folder, dtype=torch.bfloat16)
+    ctx = vars(harness.model).pop("ctx")
+    for layer in harness.model.layers:
+        del layer.attention.ctx
+    held = held_bytes(harness.model, set())
+    assert held <= weight_bytes(ctx.config, torch.bfloat16, CPU, 1) <= held * (2 if kind == "fp8" else 1.05)
+
+
+def test_activation_bytes_covers_the_absorbed_queries_and_shrinks_with_ranks(tmp_path):
+    config, limits = published("deepseek_v32", tmp_path), Limits(8192, 64, 131072, 1 << 29)
+    one, eight = (activation_bytes(config, torch.bfloat16, limits, ranks) for ranks in (1, 8))
+    assert 8192 * 128 * (192 + 576 + 512) * 2 < one < 10e9
+    assert eight < one
