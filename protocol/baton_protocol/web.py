@@ -33,7 +33,7 @@ MAX_DEPTH = 64
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so it is not closed as they reuse it
 BACKLOG = 4096
 
-_INLINE_BYTES = 256 << 10  # a larger body is parsed off the event loop
+_INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
 _CHARSETS = {"utf-8", "ascii", "iso8859-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be"}
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)  # it is written to logs and headers
 

@@ -1,0 +1,191 @@
+"""Kill and freeze the parts of a real `baton serve` under load, and check every answer, page and lease.
+
+    python benchmarks/chaos.py [--requests 2000] [--kills 50] [--hangs 5] [--disconnects 200] [--json FILE]
+
+The requests first run undisturbed. Then they run again in rounds, each with one fault and some clients that leave.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+from pydantic import Field
+from tqdm import tqdm
+
+from baton_protocol import flags
+from baton_protocol.settings import Settings
+from tests.checkpoints import VOCABULARY, make_checkpoint
+from tests.e2e.client import abandoned, finish_of, stream, text_of, tokens_of, whole
+from tests.e2e.cluster import Cluster, Part
+
+CLIENTS = 16
+PREFILL, DECODE = 1, 2  # a lost prefill worker is waited for, and a lost decode worker has a stand-by
+VICTIMS = {"decode": 6, "prefill": 3, "cache": 1}  # the odds of each
+PAGES = 48  # too few for all the clients, so requests also queue and are preempted
+FLAT_MIB = 16  # the most that a process may grow after the first quarter of a run
+LETTERS = {"type": "array", "items": {"enum": ["a", "b", "語"]}, "minItems": 3, "maxItems": 9}
+
+Body = dict[str, Any]
+
+
+class ChaosSettings(Settings):
+    """Kill and freeze the parts of `baton serve` under load."""
+
+    requests: int = Field(default=2000, ge=1, description="requests whose answers are checked")
+    kills: int = Field(default=50, ge=1, description="SIGKILLs")
+    hangs: int = Field(default=5, ge=0, description="SIGSTOPs")
+    disconnects: int = Field(default=200, ge=0, description="further requests, whose clients leave")
+    seed: int = Field(default=0, description="of the requests and the faults")
+    kv_cache_dtype: str = Field(default="unquantized", description="the cache's layout")
+    json_file: Path | None = Field(default=None, alias="json", description="where to write the figures")
+
+
+def make_request(generator: random.Random) -> Body:
+    """Some prompts share a prefix, so that prefix hits and skipped prefills are disturbed too."""
+    shared = random.Random(generator.randrange(8)).choices(range(3, VOCABULARY), k=generator.choice([0, 0, 130, 260]))
+    body: Body = {
+        "prompt": shared + generator.choices(range(3, VOCABULARY), k=generator.randint(1, 100)),
+        "max_tokens": generator.randint(1, 60),
+        "seed": generator.getrandbits(32),
+        "temperature": generator.choice([0, 1]),
+        "stream": generator.random() < 0.75,
+        "return_token_ids": True,
+    }
+    extras: list[Body] = [
+        {},
+        {"n": 2},
+        {"frequency_penalty": 0.8, "repetition_penalty": 1.2},
+        {"stop": ["the", "an"]},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "letters", "schema": LETTERS}}},
+    ]
+    return body | generator.choice(extras)
+
+
+def answer(router: Part, body: Body) -> Any:
+    """What a client makes of the answer, or the error in its place."""
+    try:
+        pieces = (stream if body["stream"] else whole)(router, **body)
+        return [[part(pieces, index) for part in (tokens_of, text_of, finish_of)] for index in range(body.get("n", 1))]
+    except (AssertionError, ValueError, httpx.HTTPError) as error:
+        return error
+
+
+def leave(router: Part, body: Body, seconds: float) -> None:
+    with abandoned(router, **body | {"max_tokens": 2000, "ignore_eos": True, "stop": None, "response_format": None}):
+        time.sleep(seconds)
+
+
+@dataclass
+class Memory:
+    """Each process's resident MiB at each sample, without the shared pages."""
+
+    samples: dict[tuple[str, int], list[float]] = field(default_factory=dict)
+    count: int = 0
+
+    def sample(self, served: Part) -> None:
+        self.count += 1
+        for process in (psutil.Process(served.pid), *served.descendants()):
+            name, memory = next(word for word in process.cmdline() if word.startswith("baton_")), process.memory_info()
+            self.samples.setdefault((name, process.pid), []).append((memory.rss - memory.shared) / 2**20)
+
+    def growth(self) -> dict[str, float]:
+        """By program, for the processes that lived through the whole run."""
+        grown: dict[str, float] = {}
+        for (name, _), sizes in self.samples.items():
+            if len(sizes) == self.count:
+                grown[name] = max(grown.get(name, 0), round(sizes[-1] - sizes[len(sizes) // 4], 1))
+        return grown
+
+
+class Chaos:
+    def __init__(self, settings: ChaosSettings, router: Part, clients: ThreadPoolExecutor) -> None:
+        self.settings, self.router, self.clients = settings, router, clients
+        self.generator = random.Random(settings.seed)
+        self.faults = [signal.SIGKILL] * settings.kills + [signal.SIGSTOP] * settings.hangs
+        self.generator.shuffle(self.faults)
+        bodies = [make_request(self.generator) for _ in range(settings.requests)]
+        self.rounds = [bodies[index :: len(self.faults)] for index in range(len(self.faults))]
+        self.counts = Counter(dict.fromkeys(("requests", "wrong", "lost", "disconnects"), 0))
+        self.expired: dict[str, int] = {}  # by cache
+
+    def settle(self, memory: Memory) -> None:
+        """After every round, because the death of a cache would hide the pages that it had leaked."""
+        (cache,) = self.router.wait_ready(PREFILL + DECODE).wait_idle()["caches"]
+        self.expired[cache["id"]] = cache["leases_expired"]
+        self.counts["pages_in_use"], self.counts["leases"] = cache["pages_in_use"], cache["leases"]
+        memory.sample(self.router)
+
+    def strike(self, number: signal.Signals) -> None:
+        (kind,) = self.generator.choices(list(VICTIMS), list(VICTIMS.values()))
+        victims = self.router.info()["caches"] if kind == "cache" else self.router.workers(kind)
+        os.kill(self.generator.choice(victims)["pid"], number)
+        self.counts[f"{number.name} {kind}"] += 1
+
+    def disturb(self, bodies: list[Body], wanted: list[Any], number: signal.Signals, leavers: int) -> None:
+        generator = self.generator
+        calls = [(partial(answer, self.router, body), each) for body, each in zip(bodies, wanted, strict=True)]
+        for _ in range(leavers):
+            call = partial(leave, self.router, make_request(generator), generator.random() ** 3)  # mostly early
+            calls.insert(generator.randint(0, len(calls)), (call, None))
+        futures = {self.clients.submit(call): each for call, each in calls}
+        strike_at = generator.randint(0, len(bodies) // 2)
+        for count, future in enumerate(as_completed(futures)):
+            if count == strike_at:
+                self.strike(number)
+            got, each = future.result(), futures[future]
+            self.counts["disconnects" if each is None else "requests"] += 1
+            if got != each:
+                self.counts["lost" if isinstance(got, Exception) else "wrong"] += 1
+                tqdm.write(f"wanted {each!r}\n   got {got!r}", file=sys.stderr)
+
+    def run(self) -> dict[str, Any]:
+        calm, stormy, wanted = Memory(), Memory(), []
+        for bodies in tqdm(self.rounds, "undisturbed"):
+            salted = [body | {"cache_salt": "undisturbed"} for body in bodies]
+            wanted.append(list(self.clients.map(partial(answer, self.router), salted)))
+            if errors := [each for each in wanted[-1] if isinstance(each, Exception)]:
+                raise errors[0]
+            self.settle(calm)
+        for index, number in enumerate(tqdm(self.faults, "disturbed")):
+            leavers = len(range(index, self.settings.disconnects, len(self.faults)))
+            self.disturb(self.rounds[index], wanted[index], number, leavers)
+            self.settle(stormy)
+        return dict(sorted(self.counts.items())) | {
+            "legs_retried": self.router.metric("baton:retries_total"),
+            "streams_resumed": self.router.metric("baton:resumes_total"),
+            "prefills_skipped": self.router.metric("baton:prefill_skipped_total"),
+            "leases_expired": sum(self.expired.values()),
+            "growth_mib": {"undisturbed": calm.growth(), "disturbed": stormy.growth()},
+        }
+
+
+def main() -> None:
+    settings = flags.parse(ChaosSettings, prog="benchmarks/chaos.py")
+    with Cluster() as cluster, ThreadPoolExecutor(CLIENTS) as clients:
+        router = cluster.serve(
+            *("--model", make_checkpoint("v32", cluster.folder / "model"), "--device", "cpu"),
+            *("--prefill", PREFILL, "--decode", DECODE, "--retry-seconds", 150),
+            *("--num-pages", PAGES, "--kv-cache-dtype", settings.kv_cache_dtype),
+        )
+        figures = Chaos(settings, router, clients).run()
+    print(json.dumps(figures, indent=2))
+    if settings.json_file:
+        settings.json_file.write_text(json.dumps(figures))
+    growth = max(mib for run in figures["growth_mib"].values() for mib in run.values())
+    if figures["wrong"] or figures["lost"] or growth > FLAT_MIB:
+        sys.exit("failed: an answer was wrong or lost, or a process grew")
+
+
+if __name__ == "__main__":
+    flags.run_main(main)

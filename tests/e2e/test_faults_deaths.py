@@ -1,0 +1,125 @@
+"""Parts of `baton serve` that die or hang under requests."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.e2e.client import abandoned, finish_of, open_stream, stream, text_of, tokens_of, whole
+from tests.e2e.cluster import Cluster, wait_until
+from tests.e2e.legs import context_leg, direct, paused, report, request, undisturbed
+
+LENGTH = 160
+POEM = "古池や蛙飛び込む水の音🐸" * 4  # each character is several of the tiny tokenizer's tokens
+CHAT = {"messages": [{"role": "user", "content": "Hello"}], "seed": 3, "max_tokens": 1000, "return_token_ids": True}
+USAGE = {"stream_options": {"include_usage": True}}
+
+
+@pytest.fixture(scope="module")
+def served(tiny):
+    with Cluster() as cluster:
+        yield cluster.serve(*tiny, "--worker-timeout", 4, "--lease-seconds", 3, "--retry-seconds", 170)
+
+
+@pytest.fixture
+def router(served):
+    yield served.wait_ready(workers=2)
+    served.wait_ready(workers=2).wait_idle()
+
+
+def schema(definition):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": definition}}}
+
+
+def disturbed(router, bodies, pid, number):
+    """Each body's events, when the process gets a signal after every stream has begun."""
+    streams = [[] for _ in bodies]
+
+    def read(body, into):
+        with open_stream(router, **body) as events:
+            for event in events:
+                into.append(event)
+
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        readers = [threads.submit(read, *each) for each in zip(bodies, streams, strict=True)]
+        wait_until(lambda: all(len(events) > 3 for events in streams), "the streams to begin")
+        os.kill(pid, number)
+        for reader in readers:
+            reader.result()
+    return streams
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+def test_streams_go_on_with_the_same_text_when_their_decode_worker_is(router, number):
+    sampled = request(100, temperature=1, seed=5, max_tokens=LENGTH, presence_penalty=1, repetition_penalty=1.3)
+    letters = {"type": "array", "items": {"enum": ["x", "y", "z"]}, "minItems": 50, "maxItems": 60}
+    bodies = {
+        "greedy": request(70, max_tokens=LENGTH, frequency_penalty=0.7),
+        "sampled": sampled | {"n": 2},
+        "grammar": CHAT | schema(letters),
+        "characters": CHAT | schema({"const": POEM}),
+        "stop": CHAT | schema({"const": POEM + "END"}) | {"stop": "🐸END"},  # each frog is held back, then let go
+    }
+    bodies = {name: body | USAGE | {"cache_salt": f"{name} {number}"} for name, body in bodies.items()}
+    decode, resumes = direct(router, "decode"), router.metric("baton:resumes_total")
+    wanted = {name: undisturbed(decode, body) for name, body in bodies.items()}
+
+    got = dict(zip(bodies, disturbed(router, list(bodies.values()), decode.pid, number), strict=True))
+
+    assert router.metric("baton:resumes_total") == resumes + len(bodies)
+    for name, events in got.items():
+        for index in range(len(wanted[name]["choices"])):
+            for part in (text_of, tokens_of, finish_of):
+                assert part(events, index) == part(wanted[name], index), name
+        assert events[-1]["usage"] == wanted[name]["usage"]
+        assert len({event["id"] for event in events}) == 1
+    assert set(json.loads(text_of(got["grammar"]))) <= {"x", "y", "z"}
+    assert json.loads(text_of(got["characters"])) == POEM
+    assert text_of(got["stop"]).strip() == '"' + POEM[:-1]
+
+
+def test_a_request_outlives_its_prefill_worker_and_decode_needs_no_restart(router):
+    prefill, decode = direct(router, "prefill"), direct(router, "decode")
+    body = request(300, seed=1)
+    with ThreadPoolExecutor() as threads, paused(prefill.pid):
+        answer = threads.submit(stream, router, **body)
+        wait_until(lambda: router.metric("baton:router_requests_in_flight"), "the request to arrive")
+        os.kill(prefill.pid, signal.SIGKILL)
+    assert tokens_of(answer.result()) == tokens_of(undisturbed(decode, body))
+    assert direct(router, "decode").pid == decode.pid
+    assert direct(router, "prefill").pid != prefill.pid
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+def test_a_stream_goes_on_and_old_leases_are_refused_when_the_cache_is(router, number):
+    (cache,), decode = router.info()["caches"], direct(router, "decode")
+    body, earlier = request(70, max_tokens=LENGTH), request(200, seed=2)
+    wanted, wanted_earlier = undisturbed(decode, body), undisturbed(decode, earlier)
+    leg = context_leg(direct(router, "prefill"), earlier)
+
+    (events,) = disturbed(router, [body], cache["pid"], number)
+
+    assert tokens_of(events) == tokens_of(wanted)
+    before = report(decode)["cache"]
+    assert before["id"] != cache["id"]
+    assert tokens_of(whole(decode, **leg)) == tokens_of(wanted_earlier)
+    assert report(decode)["cache"]["leases_refused"] == before["leases_refused"] + 1
+
+
+def test_a_dead_routers_lease_expires_and_the_router_comes_back(router):
+    prefill, decode = direct(router, "prefill"), direct(router, "decode")
+    (process,) = [child for child in router.descendants() if "baton_server.router" in child.cmdline()]
+    expired = report(prefill)["cache"]["leases_expired"]
+    with paused(prefill.pid), abandoned(router, **request(200, seed=3)):
+        wait_until(lambda: router.metric("baton:router_requests_in_flight"), "the context leg to be sent")
+        with paused(process.pid):  # so that it dies with the lease in hand
+            psutil.Process(prefill.pid).resume()
+            wait_until(lambda: report(prefill)["cache"]["leases"], "the lease")
+            process.kill()
+    wait_until(lambda: report(prefill)["cache"]["leases_expired"] == expired + 1, "the lease to expire")
+    assert report(prefill)["cache"]["pages_in_use"] == 0
+    router.wait_ready(workers=2)
+    assert tokens_of(whole(router, **request(20))) == tokens_of(undisturbed(decode, request(20)))

@@ -1,0 +1,54 @@
+"""How `baton serve` starts and stops."""
+
+import os
+import signal
+
+import pytest
+
+from baton_protocol.errors import STARTUP_EXIT_CODE
+from tests.e2e.client import error_of, open_stream, tokens_of
+from tests.e2e.cluster import Cluster, alive, wait_until
+from tests.e2e.legs import request
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as parts:
+        yield parts
+
+
+@pytest.mark.parametrize(("number", "ready"), [(signal.SIGINT, True), (signal.SIGINT, False), (signal.SIGKILL, False)])
+def test_no_process_and_no_shared_memory_is_left(cluster, tiny, number, ready):
+    shared = set(os.listdir("/dev/shm"))
+    served = cluster.serve(*tiny, wait=ready)
+    children = wait_until(lambda: len(found := served.descendants()) == 4 and found, "the parts to start")
+    wait_until(lambda: "listening" in served.log(), "the router")
+    children[0].suspend()  # one that hangs must go too
+    assert served.stop(number) == (0 if number == signal.SIGINT else -number)
+    assert not any(map(alive, children))
+    assert set(os.listdir("/dev/shm")) <= shared
+    assert "Traceback" not in served.log()
+
+
+def test_sigterm_finishes_the_running_requests_and_refuses_new_ones(cluster, tiny):
+    served = cluster.serve(*tiny, "--colocated", 1, "--drain-seconds", 170)
+    children = served.descendants()
+    with open_stream(served, **request(20, max_tokens=400)) as events:
+        first = next(events)
+        served.process.terminate()
+        wait_until(lambda: not served.healthy(), "the drain to begin")
+        assert error_of(served.post("/v1/completions", **request(5)), 503)["code"] == "draining"
+        assert len(tokens_of([first, *events])) == 400
+    assert served.wait() == 0
+    assert not any(map(alive, children))
+
+
+def test_what_stops_every_worker_is_said_once(cluster, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
+    served = cluster.serve("--model", tmp_path, "--load-format", "dummy", wait=False)
+    children = wait_until(lambda: len(found := served.descendants()) == 4 and found, "the parts to start")
+    assert served.wait() == STARTUP_EXIT_CODE
+    (line,) = [line for line in served.log().splitlines() if " INFO " not in line]
+    assert line.startswith("baton: error:")
+    assert "unheard_of" in line
+    assert not any(map(alive, children))

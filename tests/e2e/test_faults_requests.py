@@ -1,0 +1,201 @@
+"""Clients that leave, overload, bad input and the seams of a handoff, on a small cluster that stays up."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from baton_protocol import openai, web
+from tests.checkpoints import POSITIONS, VOCABULARY
+from tests.e2e.client import abandoned, error_of, finish_of, open_stream, stream, text_of, tokens_of, whole
+from tests.e2e.cluster import Cluster, wait_until
+from tests.e2e.legs import context_leg, direct, paused, report, request, tokens_made, undisturbed
+
+ROWS, QUEUE = 4, 4
+KEY = "the-api-key"
+ENDLESS = request(5, max_tokens=3500)
+USER = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def served(tiny):
+    """No lease expires here, so every page that comes back was given back."""
+    limits = ("--max-num-seqs", ROWS, "--max-queued", QUEUE, "--max-num-batched-tokens", 256, "--indexer-logits-mb", 1)
+    with Cluster() as cluster:
+        patience = ("--lease-seconds", 3600, "--worker-timeout", 3600, "--retry-seconds", 3600)
+        router = cluster.serve(*tiny, *limits, *patience, api_key=KEY)
+        router.prefill, router.decode = direct(router, "prefill"), direct(router, "decode")
+        yield router
+
+
+@pytest.fixture
+def router(served):
+    yield served.wait_ready(workers=2)
+    served.wait_idle()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_client_that_leaves_in_prefill_stops_it(router, streamed):
+    body = request(3900, cache_salt=f"leaves {streamed}")
+    with abandoned(router, **body, stream=streamed):
+        wait_until(lambda: report(router.prefill)["running"], "prefill to start")
+    router.wait_idle()
+    probe = {"request_type": "context_and_generation", "only_if_cached": True}
+    error_of(router.decode.post("/v1/completions", **body, disaggregated_params=probe), 409)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_client_that_leaves_between_the_legs_gives_its_lease_back(router, streamed):
+    with paused(router.decode.pid):
+        with abandoned(router, **request(200, cache_salt=f"between {streamed}"), stream=streamed):
+            wait_until(lambda: report(router.prefill)["cache"]["leases"], "the lease")
+        wait_until(lambda: not report(router.prefill)["cache"]["pages_in_use"], "the pages to come back")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_client_that_leaves_in_decode_or_in_its_queue_stops_the_work(router, streamed):
+    before = tokens_made(router.decode)
+    with abandoned(router, **ENDLESS, n=ROWS, stream=streamed):
+        wait_until(lambda: report(router.decode)["running"] == ROWS, "decode to fill")
+        with abandoned(router, **ENDLESS, stream=streamed):
+            wait_until(lambda: report(router.decode)["waiting"] == 1, "a request to queue")
+        wait_until(lambda: report(router.decode)["waiting"] == 0, "the queue to empty")
+        assert report(router.decode)["running"] == ROWS
+    router.wait_idle()
+    assert tokens_made(router.decode) - before < ENDLESS["max_tokens"]
+
+
+def test_a_full_queue_answers_429_and_a_reader_that_stalls_holds_up_nobody(router):
+    with ExitStack() as clients:
+        clients.enter_context(abandoned(router, **ENDLESS, stream=True, logprobs=20))
+        assert len(tokens_of(stream(router, **request(20)))) == 12
+        clients.enter_context(abandoned(router, **ENDLESS, n=ROWS + QUEUE - 1))
+        wait_until(lambda: report(router.decode)["waiting"] == QUEUE, "the queue to fill")
+        for streamed in (False, True):
+            assert error_of(router.post("/v1/completions", **request(20), stream=streamed), 429)["code"] == "queue_full"
+
+
+def test_a_full_cache_preempts_and_the_text_stays_the_same(router):
+    bodies = [request(950, seed, max_tokens=90, temperature=1) | {"seed": seed} for seed in range(5)]
+    before = router.decode.metric("baton:num_preemptions_total")
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        with paused(router.decode.pid):  # four prompts take 60 of the 64 pages, and the fifth waits in prefill
+            answers = [threads.submit(stream, router, **body) for body in bodies]
+            wait_until(lambda: report(router.prefill)["cache"]["leases"] == 4, "the cache to fill")
+        got = [tokens_of(answer.result()) for answer in answers]
+        assert router.decode.metric("baton:num_preemptions_total") > before
+    assert got == [tokens_of(undisturbed(router.decode, body)) for body in bodies]
+
+
+def test_a_replayed_foreign_or_forged_lease_is_refused_and_the_prompt_is_recomputed(router):
+    mine, theirs = request(200, seed=1), request(200, seed=2)
+    wanted, wanted_theirs = (tokens_of(undisturbed(router.decode, body)) for body in (mine, theirs))
+    assert wanted != wanted_theirs
+    leg, their_leg = context_leg(router.prefill, mine), context_leg(router.prefill, theirs)
+    used, foreign = (each["disaggregated_params"]["encoded_opaque_state"] for each in (leg, their_leg))
+    refused = report(router.decode)["cache"]["leases_refused"]
+
+    for count, lease in enumerate([used, used, foreign, foreign[:-1], "é"]):
+        leg["disaggregated_params"]["encoded_opaque_state"] = lease
+        assert tokens_of(whole(router.decode, **leg)) == wanted
+        assert report(router.decode)["cache"]["leases_refused"] == refused + count
+    assert tokens_of(whole(router.decode, **their_leg)) == wanted_theirs
+    assert report(router.decode)["cache"]["leases_refused"] == refused + count
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_prefills_refusal_reaches_the_client_and_decode_makes_nothing(router, streamed):
+    made = tokens_made(router.decode)
+    error = error_of(router.post("/v1/completions", **request(5000), stream=streamed), 400)
+    assert error["code"] == "context_length_exceeded"
+    assert {"5000", str(report(router.prefill)["max_model_len"])} <= set(re.findall(r"\d+", error["message"]))
+    assert tokens_made(router.decode) == made
+
+
+def test_only_a_prefix_that_was_really_reused_is_billed_as_cached(router):
+    def usage(length, salt):
+        body = request(400, cache_salt=salt, stream_options={"include_usage": True})
+        counted = stream(router, **body | {"prompt": body["prompt"][:length]})[-1]["usage"]
+        assert (counted["prompt_tokens"], counted["completion_tokens"]) == (length, 12)
+        return counted["prompt_tokens_details"]["cached_tokens"]
+
+    skipped = router.metric("baton:prefill_skipped_total")
+    assert [usage(130, "a"), usage(400, "a"), usage(400, "b")] == [0, 128, 0]
+    assert router.metric("baton:prefill_skipped_total") == skipped
+    assert usage(400, "a") == 384
+    assert router.metric("baton:prefill_skipped_total") == skipped + 1
+    assert usage(128, "a") == 64  # its last token is computed, for the logits
+
+
+@pytest.mark.parametrize("ask", [whole, stream])
+def test_the_first_token_meets_the_stops_and_the_grammar(router, ask):
+    (letter,) = router.post("/tokenize", prompt="x").json()["tokens"]
+    body = request(20, logit_bias={letter: 100})
+    assert text_of(ask(router, **body)) == "x" * 12
+    for stop in ({"stop": "x"}, {"stop": "xx"}, {"stop_token_ids": [letter]}):
+        answer = ask(router, **body, **stop)
+        assert (text_of(answer), finish_of(answer)) == (text_of(undisturbed(router.decode, body | stop)), "stop")
+        assert len(text_of(answer)) < 2
+    grammar = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": "日本語"}}}
+    answer = ask(router, messages=USER, logit_bias={letter: 100}, response_format=grammar, max_tokens=100)
+    assert json.loads(text_of(answer)) == "日本語"
+
+
+def test_a_long_prompts_indexer_scores_stay_within_their_budget(router):
+    def peak_mib():
+        status = Path(f"/proc/{router.prefill.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+
+    whole(router, **request(300, seed=9, max_tokens=1))
+    before = peak_mib()
+    whole(router, **request(3900, seed=9, max_tokens=1))
+    assert peak_mib() - before < 60  # one step's scores, for every head at once, would take 120
+
+
+def test_what_passes_a_limit_is_refused_and_the_server_goes_on(router):
+    big_schema = {"name": "big", "schema": {"description": "x" * openai.MAX_SCHEMA_BYTES}}
+    for fields, param in [
+        ({"n": openai.MAX_N + 1}, "n"),
+        ({"stop": ["x"] * (openai.MAX_STOPS + 1)}, "stop"),
+        ({"stop": "x" * (openai.MAX_STOP_LENGTH + 1)}, "stop"),
+        ({"response_format": {"type": "json_schema", "json_schema": big_schema}}, "response_format"),
+        ({"prompt": [VOCABULARY]}, "prompt"),
+        ({"prompt": [-1]}, "prompt"),
+        ({"logit_bias": {VOCABULARY: 1}}, "logit_bias"),
+        ({"prompt": "word " * POSITIONS * 100}, "prompt"),
+        ({"disaggregated_params": {"request_type": "context_only"}}, "disaggregated_params"),
+    ]:
+        assert error_of(router.post("/v1/completions", **request(5) | fields), 400)["param"].startswith(param)
+    for broken in ("not base64", "AAA=", "/////w=="):
+        params = {"request_type": "generation_only", "first_gen_tokens": [5]}
+        error_of(router.decode.post("/v1/completions", prompt_token_ids_b64=broken, disaggregated_params=params), 400)
+    error_of(router.http.post("/v1/completions", content=iter([b" " * web.MAX_BODY_BYTES, b"{}"])), 413)
+    assert len(tokens_of(whole(router, **request(5)))) == 12
+
+
+def test_a_stream_flows_while_a_huge_prompt_is_tokenized(router):
+    with open_stream(router, **ENDLESS) as events, ThreadPoolExecutor() as threads:
+        next(events)
+        count = threads.submit(router.decode.post, "/tokenize", prompt="several plain words " * 50_000)
+        made = set()
+        while not count.done():  # the same event loop serves the metrics and writes the stream
+            made.add(tokens_made(router.decode))
+        assert count.result().json()["count"] > 100_000
+        assert len(made) > 5
+
+
+def test_each_door_takes_only_its_own_key_and_no_key_or_prompt_is_logged(router):
+    secret = router.env["BATON_CLUSTER_SECRET"]
+    for server, wrong in ((router, secret), (router.prefill, KEY), (router.decode, "")):
+        for path in ("/v1/completions", "/release", "/tokenize"):
+            headers = {"authorization": f"Bearer {wrong}".strip()}
+            error_of(server.http.post(path, json={"prompt": "x"}, headers=headers), 401)
+    whole(router, prompt="a confidential prompt", max_tokens=2)
+    error_of(router.post("/v1/completions", prompt="a confidential prompt", n=0), 400)
+    visible = router.log() + str([process.cmdline() for process in router.descendants()])
+    assert not [hidden for hidden in (secret, KEY, "confidential") if hidden in visible]
+    listening = [each for process in router.descendants() for each in process.net_connections() if not each.raddr]
+    assert {each.laddr.ip for each in listening} == {"127.0.0.1"}

@@ -1,0 +1,86 @@
+"""A pool that changes while two routers serve it."""
+
+import itertools
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from baton_protocol.errors import STARTUP_EXIT_CODE
+from tests.e2e.client import stream, tokens_of, whole
+from tests.e2e.cluster import Cluster, wait_until
+from tests.e2e.legs import request, tokens_made, undisturbed
+
+BODIES = [request(length, max_tokens=30) for length in (10, 70, 150, 260)]
+
+
+class Pool:
+    def __init__(self, cluster, tiny):
+        self.cluster, self.cache = cluster, cluster.cache()
+        self.routers = [cluster.router(), cluster.router()]
+        self.flags = (*tiny, "--router", ",".join(router.url for router in self.routers))
+        self.prefill, self.decode = self.add("prefill"), self.add("decode")
+        self.wait_ready(workers=2)
+
+    def add(self, role):
+        return self.cluster.worker(role, *self.flags, cache=self.cache)
+
+    def wait_ready(self, workers):
+        for router in self.routers:
+            router.wait_ready(workers)
+
+
+@pytest.fixture(scope="module")
+def pool(tiny):
+    with Cluster() as cluster:
+        yield Pool(cluster, tiny)
+
+
+def test_workers_are_added_and_drained_under_load_from_two_routers_with_no_failed_request(pool):
+    wanted = [tokens_of(undisturbed(pool.decode, body)) for body in BODIES]
+    enough, salts = threading.Event(), itertools.count()
+
+    def keep_asking(router, ask):
+        for body, tokens in itertools.cycle(zip(BODIES, wanted, strict=True)):
+            assert tokens_of(ask(router, **body, cache_salt=str(next(salts)))) == tokens
+            if enough.wait(0.02):
+                return
+
+    def wait_for_work(worker):
+        made = tokens_made(worker)
+        wait_until(
+            lambda: any(client.done() for client in clients) or tokens_made(worker) > made,
+            "a worker to get its share",
+        )
+
+    with ThreadPoolExecutor() as threads:
+        clients = [threads.submit(keep_asking, *each) for each in itertools.product(pool.routers, (whole, stream))]
+        try:
+            old = pool.prefill, pool.decode
+            new = pool.prefill, pool.decode = pool.add("prefill"), pool.add("decode")
+            pool.wait_ready(workers=4)
+            for leaving, staying in zip(old, new, strict=True):
+                wait_for_work(staying)
+                assert leaving.stop(signal.SIGTERM) == 0
+                wait_for_work(staying)
+        finally:
+            enough.set()
+        for client in clients:
+            client.result()
+
+    for router in pool.routers:
+        assert {worker["pid"] for worker in router.wait_idle()["workers"]} == {worker.pid for worker in new}
+        assert router.metric("baton:router_requests_total", outcome="ok") > 0
+        assert router.metric("baton:resumes_total") == 0  # the leaving workers finished what they had begun
+
+
+def test_a_worker_with_another_cache_layout_is_refused_and_says_why(pool):
+    odd = pool.cluster.worker("decode", *pool.flags, "--kv-cache-dtype", "fp8")
+    assert odd.wait() == STARTUP_EXIT_CODE
+    line = odd.log().splitlines()[-1]
+    assert "cache layout is fp8" in line
+    assert "not unquantized" in line
+    for router in pool.routers:
+        assert odd.pid not in [worker["pid"] for worker in router.info()["workers"]]
+        assert len(tokens_of(whole(router, **BODIES[0]))) == 30
