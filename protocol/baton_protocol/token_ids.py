@@ -1,8 +1,7 @@
 """A prompt's token ids as one string: padded standard base64 of little-endian int32."""
 
-import base64
-
 import numpy as np
+import pybase64
 from numpy.typing import ArrayLike, NDArray
 
 from baton_protocol.errors import ApiError
@@ -12,17 +11,17 @@ WIRE_TYPE = np.dtype("<i4")
 
 
 def encode_ids(ids: ArrayLike) -> str:
-    return base64.b64encode(np.asarray(ids, dtype=WIRE_TYPE).tobytes()).decode()
+    return pybase64.b64encode_as_string(np.asarray(ids, dtype=WIRE_TYPE).tobytes())
 
 
 def decode_ids(text: str) -> NDArray[np.int32]:
     try:
-        data = base64.b64decode(text, validate=True)
+        data = pybase64.b64decode_as_bytearray(text, validate=True)
     except ValueError:
         raise ApiError(400, f"{FIELD} is not padded standard base64", param=FIELD) from None
     if len(data) % WIRE_TYPE.itemsize:
         raise ApiError(400, f"{FIELD} holds {len(data)} bytes, which is not a whole number of int32", param=FIELD)
-    return np.frombuffer(data, dtype=WIRE_TYPE).astype(np.int32)
+    return np.frombuffer(data, dtype=WIRE_TYPE).astype(np.int32, copy=False)
 
 
 def checked_ids(ids: ArrayLike, vocab_size: int, param: str) -> NDArray[np.int32]:

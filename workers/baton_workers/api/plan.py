@@ -87,7 +87,9 @@ class Planner:
         self._one_call = False
         if isinstance(request, ChatOptions):
             self._tools = {function.name: function.parameters for function in request.callable_tools}
-            self._one_call = isinstance(request.tool_choice, ChosenTool) or not request.parallel_tool_calls
+            # A model that was never trained on tools, once forced to call one, would repeat the call for ever.
+            untrained = leg.is_constrained and not text.chat().template.knows_tools
+            self._one_call = untrained or isinstance(request.tool_choice, ChosenTool) or not request.parallel_tool_calls
         answer_id = hashlib.blake2b(f"{request_id} {self._seed}".encode(), digest_size=12).hexdigest()
         job_id = secrets.token_hex(16) if leg.params.disagg_request_id is None else str(leg.params.disagg_request_id)
         self._plan = Plan(leg, answer_id, job_id)

@@ -78,7 +78,7 @@ class Grammars:
         rules = [] if answer is None else [f"answer: {_json(answer)}"]
         starts = [] if answer is None else ["answer"]
         if tools:
-            starts.append("call" if one_call else r'call ("\n" call)*')
+            starts.append("call" if one_call else r'call ("\n"? call)*')
             names = " | ".join(f"tool{index}" for index in range(len(tools)))
             rules.append(f'call: {self._markup(CALL)} "{{\\"name\\": " ({names}) "}}" {self._markup(END_CALL)}')
         for index, (name, parameters) in enumerate(tools.items()):

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections import defaultdict
 from pathlib import Path
 
 import orjson
@@ -47,7 +48,7 @@ class Vocabulary:
         self.controls = {token["content"]: self._tokenizer.token_to_id(token["content"]) for token in controls}
         self.special = frozenset(self.controls[token["content"]] for token in controls if token["special"])
         self.pieces = self._read_pieces(size)  # each id's bytes; empty where the model has more ids than names
-        self._control_start = _start_of_any(list(self.controls))
+        self._control_starts = _starts_of(list(self.controls))
 
     def _read_pieces(self, size: int) -> list[bytes]:
         tokenizer, pieces = self._tokenizer, [b""] * size
@@ -71,10 +72,11 @@ class Vocabulary:
         return pieces
 
     def escape(self, text: str) -> str:
-        return "".join(self._control_start.sub(self._marked, piece) for piece in _slices(text))
-
-    def _marked(self, match: re.Match[str]) -> str:
-        return match[0] + self._mark
+        pieces = _slices(text)
+        for first, pattern in self._control_starts.items():
+            marked = first.replace("\\", r"\\") + self._mark
+            pieces = [pattern.sub(marked, piece) for piece in pieces]
+        return "".join(pieces)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # Only the batch calls release the GIL.
@@ -101,12 +103,14 @@ def _slices(text: str) -> list[str]:
     return [text[start : start + SLICE_CHARS] for start in range(0, len(text), SLICE_CHARS)]
 
 
-def _start_of_any(names: list[str]) -> re.Pattern[str]:
-    """Matches the first character of what may be one of `names`, or may become one when more text is joined on.
+def _starts_of(names: list[str]) -> dict[str, re.Pattern[str]]:
+    """For each first character, where it starts one of `names`, or may do so when more text is joined on.
 
     A needless mark does no harm, so a few leading characters stand for a whole name.
     """
-    names = [name for name in names if len(name) > 1]
-    begun = {(name[0], re.escape(name[1:_PREFIX_CHARS])) for name in names}
-    cut = {(name[0], re.escape(name[1:end]) + r"\s*\Z") for name in names for end in range(1, _PREFIX_CHARS)}
-    return re.compile("|".join(f"{re.escape(first)}(?={rest})" for first, rest in sorted(begun | cut)) or "(?!)")
+    sequels = defaultdict(set)
+    for name in names:
+        if len(name) > 1:
+            sequels[name[0]].add(re.escape(name[1:_PREFIX_CHARS]))
+            sequels[name[0]].update(re.escape(name[1:end]) + r"\s*\Z" for end in range(1, _PREFIX_CHARS))
+    return {first: re.compile(f"{re.escape(first)}(?={'|'.join(sorted(rest))})") for first, rest in sequels.items()}
