@@ -74,7 +74,7 @@ def test_the_ragged_call_passes_the_checks_and_means_attention(kind):
     assert (out - want).norm() < ERRORS[kind] * want.norm()
 
 
-@pytest.mark.parametrize(("shape", "named"), [({}, "not fp8$"), (dict(kind="fp8-plain", heads=96), "not 96")])
+@pytest.mark.parametrize(("shape", "named"), [({}, "not fp8$"), ({"kind": "fp8-plain", "heads": 96}, "not 96")])
 def test_what_the_kernels_lack_is_refused_at_start(shape, named):
     with pytest.raises(UnsupportedError, match=named):
         build(trtllm.TrtllmSparse, make_spec("cpu", **shape))

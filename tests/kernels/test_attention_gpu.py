@@ -18,19 +18,19 @@ pytestmark = pytest.mark.gpu
 RAGGED = [1, 2, 63, 64, 65, 700, 2048, 2049, 5000]
 LIBRARIES = {"flashinfer": "flashinfer", "flashmla": "flash_mla"}
 CASES = {
-    "8 heads": ("baton", dict(heads=8)),
-    "9 heads": ("baton", dict(heads=9)),
-    "16 heads": ("baton", dict(heads=16)),
-    "40 heads": ("baton", dict(heads=40)),
-    "128 heads": ("baton", dict(heads=128)),
-    "odd top-k": ("baton", dict(top_k=99)),
-    "no indexer": ("baton", dict(top_k=0)),
-    "fp8-plain": ("baton", dict(kind="fp8-plain", heads=20)),
-    "unquantized, no indexer": ("baton", dict(kind="unquantized", top_k=0)),
-    "tiny fp8 in float32": ("baton", dict(heads=3, dims=(40, 8), top_k=24, dtype=torch.float32)),
-    "flashinfer": ("flashinfer", dict(heads=20)),
-    "flashinfer fp8-plain": ("flashinfer", dict(kind="fp8-plain")),
-    "flashmla": ("flashmla", dict(heads=16)),
+    "8 heads": ("baton", {"heads": 8}),
+    "9 heads": ("baton", {"heads": 9}),
+    "16 heads": ("baton", {"heads": 16}),
+    "40 heads": ("baton", {"heads": 40}),
+    "128 heads": ("baton", {"heads": 128}),
+    "odd top-k": ("baton", {"top_k": 99}),
+    "no indexer": ("baton", {"top_k": 0}),
+    "fp8-plain": ("baton", {"kind": "fp8-plain", "heads": 20}),
+    "unquantized, no indexer": ("baton", {"kind": "unquantized", "top_k": 0}),
+    "tiny fp8 in float32": ("baton", {"heads": 3, "dims": (40, 8), "top_k": 24, "dtype": torch.float32}),
+    "flashinfer": ("flashinfer", {"heads": 20}),
+    "flashinfer fp8-plain": ("flashinfer", {"kind": "fp8-plain"}),
+    "flashmla": ("flashmla", {"heads": 16}),
 }
 
 
@@ -152,7 +152,7 @@ def test_the_dense_route_agrees_on_fresh_and_continued_spans(name):
 
 @pytest.mark.parametrize(
     ("name", "shape", "named"),
-    [("flashinfer", dict(top_k=512), "512"), ("flashmla", dict(dims=(64, 16)), r"64 \+ 16"), ("trtllm", {}, r"9\.0")],
+    [("flashinfer", {"top_k": 512}, "512"), ("flashmla", {"dims": (64, 16)}, r"64 \+ 16"), ("trtllm", {}, r"9\.0")],
 )
 def test_a_named_back_end_says_what_it_cannot_serve(name, shape, named):
     if torch.cuda.get_device_capability() != (9, 0):

@@ -47,6 +47,6 @@ class HopperAttention:
         hopper_kernel.attend[(tasks * splits,)](
             q, cache.latents, source, batch.positions, batch.sequences, out, partials, logs, self.workspace.counters,
             q.stride(0), q.stride(1), source.stride(0), self.scale, splits,
-            heads, top_k, block, 2, 1 if block == 64 else 4, 32, int(block < 64), 0, 0, num_warps=4 if block <= 16 else 8,
+            heads, top_k, block, 2, 1 if block == 64 else 4, 8, int(block < 64), 1, 0, 1, launch_pdl=True, num_warps=4 if block <= 16 else 8,
         )  # fmt: skip
         return out

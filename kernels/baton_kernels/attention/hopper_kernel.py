@@ -43,6 +43,14 @@ def _scale_layout(warps: int) -> gl.DistributedLinearLayout:
     return gl.DistributedLinearLayout([[0, 1], [0, 2], [8, 0]], lanes, groups, [], [64, 4])
 
 
+@gluon.constexpr_function
+def _store_layout(block: int, warps: int) -> gl.DistributedLinearLayout:
+    """[heads, values] as the sums hold them, with neighbouring values first so that they are stored together."""
+    registers = [[0, 1], [1, 0]] + [[heads, 0] for heads in (8, 16, 32) if heads < block] + [[0, 64]] * (warps == 4)
+    lanes = [[2, 0], [4, 0], [0, 2], [0, 4], [0, 8]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 16], [0, 32]] + [[0, 64]] * (warps == 8), [], [block, 128])
+
+
 @gluon.jit
 def _slots(source, tile, end, copy: gl.constexpr, dense: gl.constexpr):
     within = gl.arange(0, TILE, gl.SliceLayout(1, copy))
@@ -65,18 +73,18 @@ def _tile_slots(source, tile, end, dense: gl.constexpr, LANES: gl.constexpr):
 
 
 @gluon.jit
-def _copy(target, start, slots):
+def _copy(target, start, slots, least):
     """A slot of -1 is filled with zeros, and its scale of zero marks it from then on."""
     columns = gl.arange(0, target.shape[1], gl.SliceLayout(0, slots.type.layout.parent))
     starts = (start + slots.to(gl.int64) * ROW_BYTES).to(gl.pointer_type(target.dtype))
-    async_copy.async_copy_global_to_shared(target, starts[:, None] + columns[None, :], (slots >= 0)[:, None])
+    async_copy.async_copy_global_to_shared(target, starts[:, None] + columns[None, :], (slots >= least)[:, None])
 
 
 @gluon.jit
-def _fetch(ring, stage, rows, slots):
-    _copy(ring[0].index(stage), rows, slots[0])
-    _copy(ring[1].index(stage), rows + LATENT, slots[1])
-    _copy(ring[2].index(stage), rows + LATENT + 4 * GROUPS, slots[2])
+def _fetch(ring, stage, rows, slots, least=0):
+    _copy(ring[0].index(stage), rows, slots[0], least)
+    _copy(ring[1].index(stage), rows + LATENT, slots[1], least)
+    _copy(ring[2].index(stage), rows + LATENT + 4 * GROUPS, slots[2], least)
 
 
 @gluon.jit
@@ -98,8 +106,9 @@ def _stage_queries(latent, rope):
     exponent = (largest.to(gl.int32, bitcast=True) & 0x7F800000) - (7 << 23)  # leaves the largest in [128, 256)
     gain = ((254 << 23) - exponent).to(gl.float32, bitcast=True)[:, None]
     latent *= gain
-    high = latent.to(gl.float8e4nv)
-    low = (latent - high.to(gl.float32)).to(gl.float8e4nv)
+    # Masked, since ptxas 12.8 miscompiles a cast to e4m3 that is both stored and cast back.
+    high = (latent.to(gl.int32, bitcast=True) & -(1 << 20)).to(gl.float32, bitcast=True)
+    high, low = high.to(gl.float8e4nv), (latent - high).to(gl.float8e4nv)
     # Eight heads' high terms, then their low ones: a thread's accumulators then hold both terms of its heads.
     terms = gl.join(high, low).reshape(block // 8, 8, LATENT, 2).permute(0, 3, 1, 2).reshape(2 * block, LATENT)
     return (
@@ -169,12 +178,12 @@ def _widen(pairs, summed: gl.constexpr):
 def _store(target, sums, factor, heads):
     """Write the four [values, heads] sums as [heads, LATENT], undoing the order that `_widen` gave them."""
     block: gl.constexpr = factor.shape[0]
-    stored: gl.constexpr = gl.BlockedLayout([2, 2], [4, 8], [1, gl.num_warps()], [1, 0])
+    stored: gl.constexpr = _store_layout(block, gl.num_warps())
     head = gl.arange(0, block, gl.SliceLayout(1, stored))[:, None]
     target += head * LATENT + gl.arange(0, GROUP, gl.SliceLayout(0, stored))[None, :]
     for group in gl.static_range(GROUPS):
         values = (sums[group] * factor[None, :]).reshape(GROUP // 16, 2, 8, block).permute(3, 0, 2, 1)
-        values = gl.convert_layout(values.reshape(block, GROUP).to(target.dtype.element_ty), stored)
+        values = gl.convert_layout(values.reshape(block, GROUP).to(target.dtype.element_ty), stored, assert_trivial=True)
         gl.store(target + group * GROUP, values, mask=head < heads)
 
 
@@ -215,12 +224,12 @@ def _merge(out, partials, weights, split, heads, block: gl.constexpr, splits: gl
     gl.store(out + at, merged[None, :, :].to(out.dtype.element_ty), mask=first < heads * LATENT)
 
 
-@gluon.jit(do_not_specialize=["splits", "source_stride"], do_not_specialize_on_alignment=["positions", "sequences"])
+@gluon.jit(do_not_specialize=["source_stride", "splits", "all_heads"], do_not_specialize_on_alignment=["positions", "sequences"])
 def attend(
     q, rows, source, positions, sequences, out, partials, weights, counters,
     token_stride, head_stride, source_stride, scale, splits,
-    all_heads: gl.constexpr, top_k: gl.constexpr, block: gl.constexpr, stages: gl.constexpr,
-    AHEAD: gl.constexpr, LANES: gl.constexpr, EARLY: gl.constexpr, PDL: gl.constexpr, FENCE: gl.constexpr,
+    all_heads, top_k: gl.constexpr, block: gl.constexpr, stages: gl.constexpr,
+    AHEAD: gl.constexpr, LANES: gl.constexpr, EARLY: gl.constexpr, PDL: gl.constexpr, FENCE: gl.constexpr, LAZY: gl.constexpr = 0,
 ):  # fmt: skip
     """One block takes `block` heads of a token, and every `splits`-th tile of its rows.
 
@@ -230,11 +239,13 @@ def attend(
     dense: gl.constexpr = top_k == 0
     scored: gl.constexpr = _score_layout(block, warps, 16)
     summed: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, block, 16])
-    head_blocks: gl.constexpr = (all_heads + block - 1) // block
+    head_blocks = gl.cdiv(all_heads, block)
     task, split = gl.program_id(0) // splits, gl.program_id(0) % splits
     token, first_head = (task // head_blocks).to(gl.int64), task % head_blocks * block
     heads = all_heads - first_head
-    if PDL:
+    if PDL == 2:
+        gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
+    if PDL == 1:
         gl.inline_asm_elementwise("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
 
     position = gl.load(positions + token)
@@ -259,8 +270,7 @@ def attend(
         at = gl.arange(0, triton_pow2(top_k), gl.BlockedLayout([4], [32], [warps], [0]))
         chosen = gl.load(source + at, mask=at < top_k, other=-1)
     for stage in gl.static_range(stages):
-        if (position >= 0) & ((split + stage * splits) * TILE < end):
-            _fetch(ring, stage, rows, first_slots[stage])
+        _fetch(ring, stage, rows, first_slots[stage], gl.where(position < 0, 0x7FFFFFFF, 0))
         async_copy.commit_group()
     if not dense:
         used = gl.where(position < 0, 0, gl.max(gl.where(chosen >= 0, at + 1, 0), 0))
@@ -274,6 +284,7 @@ def attend(
     sums = (gl.zeros([GROUP, block], gl.float32, summed),) * GROUPS
     hopper.fence_async_shared()
     slot = 0
+    gl.inline_asm_elementwise(".reg .pred above; setp.ne.u32 above, 0, 0; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
     for tile in range(split, tiles, splits):
         async_copy.wait_group(stages - 1)
         if FENCE:
@@ -290,12 +301,22 @@ def attend(
         # The running maximum is that of probability times scale, which is what has to fit in fp16.
         widest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
         scores = gl.where(widest > 0, scores * factor, float("-inf"))
-        new_top = gl.maximum(top, gl.max(scores + (_log2(widest) - HEADROOM), 0))
-        decay, top = gl.exp2(top - new_top), new_top
+        if LAZY:
+            if _any_above(scores - top[None, :], 15.0 - _log2(widest)):
+                new_top = gl.maximum(top, gl.max(scores + (_log2(widest) - 6.0), 0))
+                decay, top = gl.exp2(top - new_top), new_top
+                total *= decay[None, :]
+                decays = gl.convert_layout(decay, gl.SliceLayout(0, summed))[None, :]
+                sums = (sums[0] * decays, sums[1] * decays, sums[2] * decays, sums[3] * decays)
+        else:
+            new_top = gl.maximum(top, gl.max(scores + (_log2(widest) - HEADROOM), 0))
+            decay, top = gl.exp2(top - new_top), new_top
+            total *= decay[None, :]
+            decays = gl.convert_layout(decay, gl.SliceLayout(0, summed))[None, :]
+            sums = (sums[0] * decays, sums[1] * decays, sums[2] * decays, sums[3] * decays)
         probabilities = gl.exp2(scores - top[None, :])
-        total = total * decay[None, :] + probabilities
+        total += probabilities
         _store_scaled(scaled, probabilities, scales)
-        decay = gl.convert_layout(decay, gl.SliceLayout(0, summed))[None, :]
         if not EARLY:
             for group in gl.static_range(GROUPS):
                 pairs += (_load_values(ring[0].index(slot), group),)
@@ -308,7 +329,7 @@ def attend(
         pending = ()
         for group in gl.static_range(GROUPS):
             weighed = scaled.index(group + (tile >> 30)).permute((1, 0))
-            pending += (hopper.warpgroup_mma(_widen(pairs[group], summed), weighed, sums[group] * decay, is_async=True),)
+            pending += (hopper.warpgroup_mma(_widen(pairs[group], summed), weighed, sums[group], is_async=True),)
         sums = hopper.warpgroup_mma_wait(0, pending)
         slot = (slot + 1) % stages
     async_copy.wait_group(0)
@@ -360,3 +381,11 @@ def _uniform(x):
 def _unhoisted(buffer, tile):
     """`buffer` itself, at an address that seems to vary. Else its descriptors leave the loop, and spill."""
     return buffer._reinterpret(buffer.dtype, [1, buffer.shape[0], buffer.shape[1]], buffer.layout).index(tile >> 30)
+
+
+@gluon.jit
+def _any_above(x, limit):
+    x, limit = gl.broadcast(x, limit)
+    gl.inline_asm_elementwise("setp.gt.or.f32 above, $1, $2, above;", "=r,r,r", [x, limit], gl.int32, is_pure=False, pack=1)
+    vote: gl.constexpr = "bar.red.or.pred above, 0, above; selp.u32 $0, 1, 0, above; setp.ne.u32 above, 0, 0;"
+    return _uniform(gl.inline_asm_elementwise(vote, "=r", [], gl.int32, is_pure=False, pack=1)) != 0
