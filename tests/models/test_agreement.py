@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.checkpoints import KINDS, TOP_K, greedy, reference_logits
-from tests.models.files import copy_with
+from tests.checkpoints import KINDS, TOP_K, greedy, make_checkpoint, reference_logits
+from tests.models.files import copy_with, quantise_checkpoint
 from tests.models.harness import Harness, random_tokens, relative_errors
 
 TOKENS = random_tokens(5 * TOP_K)
@@ -61,6 +61,12 @@ def test_a_model_without_an_indexer_attends_to_everything_beyond_the_dense_route
 
 def test_block_scaled_fp8_shards_give_the_logits_of_their_values(fp8_checkpoint):
     published, plain = fp8_checkpoint
+    assert_same(Harness(published).run(TOKENS, CHUNKS), reference_logits(plain, TOKENS))
+
+
+def test_an_adapted_model_may_have_fp8_weights_too(tmp_path):
+    plain = make_checkpoint("qwen2", tmp_path / "plain")
+    published = quantise_checkpoint(plain, tmp_path / "fp8")
     assert_same(Harness(published).run(TOKENS, CHUNKS), reference_logits(plain, TOKENS))
 
 

@@ -1,5 +1,6 @@
 """Configs, strict loading, dummy weights and the memory estimates."""
 
+import itertools
 import json
 import math
 
@@ -173,3 +174,13 @@ def test_activation_bytes_covers_the_absorbed_queries_and_shrinks_with_ranks(tmp
     one, eight = (activation_bytes(config, torch.bfloat16, limits, ranks) for ranks in (1, 8))
     assert 8192 * 128 * (192 + 576 + 512) * 2 < one < 10e9
     assert eight < one
+
+
+@pytest.mark.parametrize("kind", ["v32", "llama"])
+def test_activation_bytes_bounds_a_full_step(checkpoint, kind):
+    harness = Harness(checkpoint(kind), "fp8", context=2100, sequences=1)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        harness.hidden(prefill=[(0, random_tokens(2100))])
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert 1 << 20 < peak < activation_bytes(harness.config, torch.float32, harness.limits, 1, CPU)

@@ -10,6 +10,10 @@ from baton_kernels.layout import FP8_MAX, MIN_SCALE, PAGE_SIZE, SCALE_GROUP, Cac
 FP8 = torch.float8_e4m3fn
 HALF_TO_FP8 = 256.0  # the gap between the exponent biases of float16 and e4m3
 
+# Torch converts a Python number on every use, which costs a decode step as much as the small operation itself.
+_CARRY, _EXPONENT, _EIGHT_OCTAVES = torch.tensor([0x1FFFFF, 0x7F800000, 8 << 23], dtype=torch.int32)
+_SHIFT, _ONE_SIGN_BIT = torch.tensor([7, ~0x4000], dtype=torch.int16)
+
 
 def wide_dtype(device: torch.device) -> torch.dtype:
     """What sums are taken in.
@@ -22,16 +26,21 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 
 def quantise(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """e4m3 values of float32 `x`, and the scale [..., 1] of its last dimension."""
-    amax = x.abs().amax(-1, keepdim=True).clamp_min_(MIN_SCALE * FP8_MAX)
+    scale = x.abs().amax(-1, keepdim=True).clamp_min_(MIN_SCALE * FP8_MAX)
     # FP8_MAX is 1.75 * 256, so a mantissa above 1.75 carries into the exponent. A division would not be exact.
-    scale = ((amax.view(torch.int32) + 0x1FFFFF) & 0x7F800000).view(torch.float32) / 256
+    scale.view(torch.int32).add_(_CARRY).bitwise_and_(_EXPONENT).sub_(_EIGHT_OCTAVES)
     return (x / scale).to(FP8), scale
 
 
+def _as_half(values: torch.Tensor) -> torch.Tensor:
+    """float32 of e4m3 `values` over HALF_TO_FP8. Moving the bits into a float16 is many times faster than a cast."""
+    bits = values.view(torch.int8).short().bitwise_left_shift_(_SHIFT).bitwise_and_(_ONE_SIGN_BIT)
+    return bits.view(torch.float16).float()
+
+
 def dequantise(values: torch.Tensor, scale: torch.Tensor | float) -> torch.Tensor:
-    """float32 of e4m3 `values` times `scale`. Moving the bits into a float16 is many times faster than torch's cast."""
-    bits = values.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
-    return bits.view(torch.float16).float().mul_(scale * HALF_TO_FP8)
+    """float32 of e4m3 `values` times `scale`."""
+    return _as_half(values).mul_(scale * HALF_TO_FP8)
 
 
 def encode_rows(rows: torch.Tensor, layout: CacheLayout) -> torch.Tensor:
@@ -55,9 +64,9 @@ def decode_rows(raw: torch.Tensor, layout: CacheLayout, dtype: torch.dtype = tor
     if layout.kind == "fp8-plain":
         return dequantise(raw, layout.plain_scale).to(dtype)
     values, scales, rope = raw.split_with_sizes([layout.latent_dim, 4 * layout.scale_groups, 2 * layout.rope_dim], -1)
-    latent = dequantise(values, 1.0)
-    for group, scale in zip(latent.split(SCALE_GROUP, -1), scales.view(torch.float32).split(1, -1), strict=True):
-        group.mul_(scale)
+    latent, scales = _as_half(values), scales.view(torch.float32) * HALF_TO_FP8
+    for group in range(layout.scale_groups):
+        latent[..., group * SCALE_GROUP : (group + 1) * SCALE_GROUP].mul_(scales[..., group : group + 1])
     rows = torch.empty((*raw.shape[:-1], layout.key_dim), dtype=dtype, device=raw.device)
     rows[..., : layout.latent_dim] = latent
     rows[..., layout.latent_dim :] = rope.view(torch.bfloat16)

@@ -13,7 +13,7 @@ from baton_kernels.spec import AttentionSpec
 from baton_kernels.workspace import Workspace
 
 # Per-head products held at one time: within the cache of a CPU, and enough to keep a GPU busy.
-TILE_PRODUCTS = {"cpu": 1 << 20, "cuda": 1 << 27}
+TILE_PRODUCTS = {"cpu": 1 << 21, "cuda": 1 << 27}
 
 
 def score(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
@@ -99,7 +99,7 @@ class TorchIndexer:
             for piece in tile.pieces:
                 keys = self._keys(cache, cache.key_table[piece.sequence, None], piece.context)
                 slots = page_slots(cache.latent_table[piece.sequence], piece.context)
-                step = max(1, TILE_PRODUCTS[q.device.type] * q.shape[2] // (q.shape[1] * keys[0].numel()))
+                step = max(1, TILE_PRODUCTS[q.device.type] // (q.shape[1] * piece.context))
                 stop = first + piece.count
                 for start in range(first, stop, step):
                     rows = slice(start, min(start + step, stop))

@@ -1,5 +1,7 @@
 """From a config to a model on a device, and what that will cost in memory."""
 
+import ctypes
+import platform
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +25,9 @@ from baton_workers.models.manifest import EMBEDDING, held_heads, manifest
 from baton_workers.models.model import Context, Transformer
 from baton_workers.models.shard import Shard
 from baton_workers.models.weights import CheckpointWeights, DummyWeights, Weights, blocks
+
+GPU = torch.device("cuda")
+MALLOC_OPTIONS = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 
 
 @dataclass(frozen=True)
@@ -77,9 +82,12 @@ def load_model(config: ModelConfig, folder: Path | None, options: LoadOptions) -
             desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, disable=shard.rank > 0
         ) as bar:
             weights.on_read = bar.update
-            return Transformer(ctx, weights)
+            model = Transformer(ctx, weights)
     except UnsupportedError as error:
         raise StartupError(str(error)) from error
+    if device.type == "cpu":
+        _keep_freed_memory()
+    return model
 
 
 def weight_bytes(config: ModelConfig, dtype: torch.dtype, device: torch.device, ranks: int) -> int:
@@ -103,11 +111,13 @@ def weight_bytes(config: ModelConfig, dtype: torch.dtype, device: torch.device, 
     return total
 
 
-def activation_bytes(config: ModelConfig, dtype: torch.dtype, limits: Limits, ranks: int) -> int:
-    """An upper bound on what one step allocates beside the workspace, on any device."""
-    device = torch.device("cuda")  # whose rows are the widest
+def activation_bytes(
+    config: ModelConfig, dtype: torch.dtype, limits: Limits, ranks: int, device: torch.device = GPU
+) -> int:
+    """An upper bound on what one step allocates beside the workspace."""
     spec = _spec(config, device, cache_layout(config, "unquantized", dtype, device), limits, Shard(0, ranks))
-    layout, size = spec.layout, dtype.itemsize
+    layout, on_cpu = spec.layout, device.type == "cpu"
+    size = 8 if on_cpu else dtype.itemsize  # a CPU attends in float64, and its other operations make float32 copies
     attention = spec.heads * (spec.qk_dim + layout.key_dim + layout.latent_dim + 3 * spec.v_dim) * size
     attention += 2 * config.index_heads * config.index_dim * size + 3 * config.top_k * 4
     mlp = 4 * -(-config.mlp_width // ranks) * size
@@ -116,9 +126,19 @@ def activation_bytes(config: ModelConfig, dtype: torch.dtype, limits: Limits, ra
         mlp = max(mlp, (routed + 4 * config.moe.shared_width) * size + 4 * config.moe.experts * 4)
     per_token = max(attention, mlp) + 8 * config.hidden * size
     ragged = spec.dense_keys * (layout.key_dim + spec.heads * (spec.qk_dim + spec.v_dim)) * size
-    logits = limits.sequences * config.vocab_size * (2 * size + 4)
-    twins = 3 * 8 * max(TILE_VALUES, limits.context * layout.key_dim)
-    return limits.tokens * per_token + ragged + logits + twins
+    logits = 3 * limits.sequences * config.vocab_size * 4
+    total = limits.tokens * per_token + ragged + logits
+    if on_cpu:  # A second copy of the ragged keys, the twins' tiles, and the largest matrix upconverted.
+        total += ragged + 3 * size * max(TILE_VALUES, limits.context * layout.key_dim)
+        total += 4 * config.hidden * max(config.vocab_size, 6 * config.mlp_width) // ranks
+    return total
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, and each layer then pays page faults for its tensors."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _spec(

@@ -128,7 +128,7 @@ class Projections:
     """Several products of one input, computed as one for the fp8 matrices and one for the others."""
 
     def __init__(self, dense: DenseOps, matrices: dict[str, Weight]) -> None:
-        self.dense = dense
+        self.dense, self.names = dense, list(matrices)
         self.products: list[tuple[Weight, dict[str, slice]]] = []
         for fp8 in (True, False):
             if names := [name for name, weight in matrices.items() if (weight.scales is not None) == fp8]:
@@ -138,10 +138,18 @@ class Projections:
                     columns[name] = slice(start, start + len(matrices[name].values))
                     start += len(part.values)
                 self.products.append((dense.pack(join_rows(parts)), columns))
+        self.gapless = len(self.products) == 1 and start == sum(len(weight.values) for weight in matrices.values())
 
     def __call__(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
         results = [(self.dense.linear(x, weight), columns) for weight, columns in self.products]
         return {name: result[:, place] for result, columns in results for name, place in columns.items()}
+
+    def joined(self, x: torch.Tensor) -> torch.Tensor:
+        """The results side by side, in the order of the matrices."""
+        if self.gapless:
+            return self.dense.linear(x, self.products[0][0])
+        results = self(x)
+        return torch.cat([results[name] for name in self.names], 1)
 
 
 def per_head(x: torch.Tensor, matrices: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -300,7 +308,7 @@ class AdaptedAttention(Attention):
 
     def write(self, x: torch.Tensor, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
         ctx, width = self.ctx, self.gqa.width
-        vkq = torch.cat(list(self.inputs(x).values()), 1)
+        vkq = self.inputs.joined(x)
         if self.bias is not None:
             vkq += self.bias
         turning = vkq[:, width:].unflatten(1, (-1, self.gqa.head_dim))

@@ -1,0 +1,53 @@
+"""The adapter on the trained default model, which is downloaded on first use."""
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from baton_workers.models.checkpoint import fetch
+from tests.checkpoints import CORPUS, reference_logits
+from tests.models.harness import Harness
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOP_K = 128
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return fetch(MODEL, weights=True)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def harness(folder, tmp_path_factory):
+    """With a small top-k, so that a short prompt makes the indexer choose."""
+    narrow = tmp_path_factory.mktemp("default")
+    (narrow / "model.safetensors").symlink_to(folder / "model.safetensors")
+    (narrow / "config.json").write_text(
+        (folder / "config.json").read_text().replace("{", f'{{"index_topk": {TOP_K},', 1)
+    )
+    return Harness(narrow, "fp8")
+
+
+def test_a_second_fetch_needs_no_network(folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    assert fetch(MODEL, weights=True) == folder
+    assert {"tokenizer_config.json", "generation_config.json"} <= {path.name for path in folder.iterdir()}
+
+
+def test_the_fp8_cache_keeps_the_predictions_and_their_bits_in_any_chunking(folder, tokenizer, harness):
+    tokens = tokenizer.encode(CORPUS).ids
+    logits = harness.run(tokens, sequence=0)
+    ours, theirs = logits.log_softmax(1), reference_logits(folder, tokens).log_softmax(1)
+    assert (theirs.exp() * (theirs - ours)).sum(1).mean() < 0.01
+    assert torch.equal(harness.run(tokens, [5, len(tokens) - 10], sequence=1), logits)
+
+
+def test_the_indexer_finds_a_fact_far_beyond_top_k(tokenizer, harness):
+    prompt = tokenizer.encode(f"The secret code is 7391. Remember it.\n\n{CORPUS * 6}\n\nThe secret code is").ids
+    assert len(prompt) > 2.5 * TOP_K
+    assert "7391" in tokenizer.decode(harness.greedy(prompt, 6, sequence=2))
