@@ -50,7 +50,7 @@ services:
       worker --role ${ROLE:?set it to prefill or decode} --port 8100 --cache ${HOST_ADDRESS}:8200
       --router http://${ROUTER_ADDRESS:?set it to the HOST_ADDRESS of the host that runs the router}:8000
       --model /model --served-model-name deepseek-ai/DeepSeek-V3.2 --trust-remote-code
-      --device cuda --tensor-parallel-size 8 --num-pages 14000
+      --device cuda --tensor-parallel-size 8
     environment: *environment
     volumes:
       - ${MODEL_FOLDER:?set it to the folder of the checkpoint}:/model:ro
