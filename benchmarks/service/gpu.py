@@ -11,6 +11,7 @@ from statistics import median
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton_server.bench import load
+from baton_server.bench.client import Client
 from baton_server.bench.results import Goals, Run, percentile_ms, summarize
 from baton_server.bench.workload import Body, Workload
 from benchmarks.service.harness import Figures, Report, Server, answered, baton, figures_from
@@ -62,6 +63,16 @@ def steady_rate(traces: list[load.Trace]) -> Figures:
     return {"tokens_per_second": tokens / (end - start), "window_seconds": end - start}
 
 
+async def _metrics(client: Client, url: str) -> dict[str, float]:
+    """Each series, summed over its labels."""
+    totals: dict[str, float] = {}
+    async with client.session.get(f"{url}/metrics", raise_for_status=True) as response:
+        for family in text_string_to_metric_families(await response.text()):
+            for sample in family.samples:
+                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+    return totals
+
+
 class Parts:
     def __init__(self, server: Server, vocab_size: int, sizes: Sizes) -> None:
         self.server, self.client, self.sizes, self.rng = server, server.client, sizes, random.Random(0)
@@ -97,9 +108,7 @@ class Parts:
         return steady_rate(traces) | {"itl_p50_ms": percentile_ms(gaps, 50), "itl_p99_ms": percentile_ms(gaps, 99)}
 
     async def _handoffs_so_far(self, decode_url: str) -> tuple[float, float]:
-        async with self.client.session.get(f"{decode_url}/metrics", raise_for_status=True) as response:
-            families = text_string_to_metric_families(await response.text())
-        totals = {sample.name: sample.value for family in families for sample in family.samples}
+        totals = await _metrics(self.client, decode_url)
         return totals[f"{HANDOFF_METRIC}_count"], totals[f"{HANDOFF_METRIC}_sum"]
 
     async def handoff(self) -> Figures:
@@ -146,6 +155,14 @@ async def _describe(server: Server) -> Figures:
     return {"ready_seconds": server.ready_seconds, "pages": info["caches"][0]["pages_total"], "backends": backends}
 
 
+async def _aftermath(server: Server) -> Figures:
+    """The router hides a worker's death from its clients, but the figures would have been spoiled."""
+    totals = await _metrics(server.client, server.client.url)
+    if totals["baton:retries_total"]:
+        raise RuntimeError(f"{totals['baton:retries_total']:g} legs failed and were sent again")
+    return {"caches": (await server.cluster_info())["caches"]}
+
+
 async def run(report: Report, config: Figures, sizes: Sizes, device: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
@@ -155,20 +172,22 @@ async def run(report: Report, config: Figures, sizes: Sizes, device: str) -> Non
         serve = ["serve", "--model", folder, "--load-format", "dummy", "--device", device]
         serve += [f"--max-model-len={sizes.longest + BRIEF_ANSWER}", f"--max-num-seqs={sizes.batch}"]
         if set(DISAGGREGATED_PARTS) & set(report.wanted):
-            with report.guard("disaggregated_server"):
+            with report.guard("disaggregated_end"):
                 async with baton(report.log, *serve) as server:
-                    report.add("disaggregated_server", await _describe(server))
+                    report.add("disaggregated_start", await _describe(server))
                     parts = Parts(server, config["vocab_size"], sizes)
                     await report.measure("concurrent", parts.concurrent, sizes.part_seconds)
                     await report.measure("steady", parts.steady, sizes.part_seconds)
                     await report.measure("mixed", lambda: parts.mixed("disaggregated", report), sizes.part_seconds)
                     await report.measure("handoff", parts.handoff, sizes.part_seconds)
                     await report.measure("longest", parts.longest, sizes.part_seconds)
+                    report.add("disaggregated_end", await _aftermath(server))
 
         if "colocated" in report.wanted:
             serve += ["--colocated=1", f"--max-num-batched-tokens={sizes.colocated_chunk}"]
-            with report.guard("colocated_server"):
+            with report.guard("colocated_end"):
                 async with baton(report.log, *serve) as server:
-                    report.add("colocated_server", await _describe(server))
+                    report.add("colocated_start", await _describe(server))
                     parts = Parts(server, config["vocab_size"], sizes)
                     await report.measure("colocated", lambda: parts.mixed("colocated", report), sizes.part_seconds)
+                    report.add("colocated_end", await _aftermath(server))
