@@ -3,7 +3,6 @@
 import ctypes
 import signal
 import socket
-import time
 
 import pytest
 
@@ -11,6 +10,7 @@ from baton_protocol import lifetime
 from baton_protocol.settings import CacheSettings
 from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.cache.memory import CPU, Offer, Region, Shape
+from tests.e2e.cluster import PATIENCE_SECONDS, wait_until
 
 SECRET = "secret"
 SHAPE = Shape(fingerprint={"model": "one"}, pages=8, page_bytes=(512, 128), devices=[CPU])
@@ -18,11 +18,7 @@ KEYS = ["a", "ab"]
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
+    return wait_until(condition, "the cache")
 
 
 class Cache:
@@ -96,7 +92,7 @@ def test_pages_come_back_when_a_workers_last_rank_has_gone(start):
     leader, follower, watcher = cache.join(), cache.join(), cache.join("watcher")
     leader.call("admit", 0, [], 3)
     leader.close()
-    leader.closed.result(20)
+    leader.closed.result(PATIENCE_SECONDS)
     assert in_use(watcher) == 3
     follower.close()
     eventually(lambda: in_use(watcher) == 0)
@@ -127,7 +123,8 @@ def transport(request):
 
 
 def test_only_the_missing_pages_are_pulled(start, transport):
-    source, target = (cache.join() for cache in [start(), start(transport=transport)])
+    # Leases here last less long than NIXL takes to start.
+    source, target = (cache.join() for cache in [start(lease_seconds=1), start(transport=transport)])
     target.call("admit", 9, [], 1)  # so that the two caches' page numbers differ
     for hold, pages_pulled in enumerate([3, 4]):
         assert holds_the_prompt(target, target.call("claim", hold, prefill(source, hold), "digest"))
@@ -145,7 +142,7 @@ def test_a_source_that_dies_during_a_pull_means_recompute(start, transport):
     doomed.process.kill()
     doomed.process.wait()
     target.tell("release", 9)
-    assert claim.result(20) is None
+    assert claim.result(PATIENCE_SECONDS) is None
     assert target.call("info").items() >= {"pulls_failed": 1, "pages_in_use": 0, "pages_cached": 0}.items()
 
 
@@ -155,7 +152,7 @@ def test_a_pull_that_is_abandoned_frees_both_sides(start):
     claim = target.ask("claim", 0, prefill(source), "digest")
     eventually(lambda: source.call("info")["leases"] == 0)
     target.tell("release", 0)
-    assert claim.result(20) is None
+    assert claim.result(PATIENCE_SECONDS) is None
     eventually(lambda: (in_use(source), in_use(target)) == (0, 7))
 
 
@@ -163,6 +160,8 @@ def test_pages_under_an_unfinished_read_are_not_handed_to_anyone_else(start):
     pytest.importorskip("nixl")
     frozen = start()
     source, target = (cache.join() for cache in [frozen, start(transport="nixl")])
+    assert target.call("claim", 8, prefill(source, 8), "digest")  # so that the transport is open
+    target.tell("release", 8)
     target.call("admit", 9, [], 7)
     claim = target.ask("claim", 0, prefill(source), "digest")
     eventually(lambda: source.call("info")["leases"] == 0)
@@ -170,7 +169,7 @@ def test_pages_under_an_unfinished_read_are_not_handed_to_anyone_else(start):
     target.tell("release", 9)
     eventually(lambda: in_use(target) == 3)
     target.tell("release", 0)
-    assert claim.result(20) is None
+    assert claim.result(PATIENCE_SECONDS) is None
     assert in_use(target) == 3
     frozen.process.send_signal(signal.SIGCONT)
     eventually(lambda: (in_use(source), in_use(target)) == (0, 0))

@@ -8,6 +8,7 @@ import asyncio
 import base64
 import itertools
 import threading
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -31,41 +32,46 @@ class Peer:
 
     def __init__(self, address: str, puller: "Puller") -> None:
         self.lost = False
-        self._thread = ThreadPoolExecutor(1, "peer")  # opens, reads and closes, strictly in turn
-        self._opened = self._thread.submit(self._open, address, puller)
+        self._thread = ThreadPoolExecutor(1, "peer")  # connects, opens, reads and closes, strictly in turn
+        self._connected = self._thread.submit(self._connect, address, puller)
+        self._transport = self._thread.submit(self._open, puller)
 
-    def _open(self, address: str, puller: "Puller") -> Transport:
-        settings, ours = puller.settings, puller.offer
-        self.client = CacheClient(address, settings.cluster_secret, f"{ours.cache_id}-{id(self)}")
+    def _connect(self, address: str, puller: "Puller") -> None:
+        ours = puller.offer
+        self.client = CacheClient(address, puller.settings.cluster_secret, f"{ours.cache_id}-{uuid.uuid4()}")
         self.client.closed.add_done_callback(lambda _: self._close())
+        self.offer = Offer(**self.client.ask("offer").result(ANSWER_SECONDS))
+        if difference := differences(ours.shape.fingerprint, self.offer.shape.fingerprint):
+            raise CacheError(f"its {difference}")
+
+    def _open(self, puller: "Puller") -> Transport:
         try:
-            self.offer = Offer(**self.client.ask("offer").result(ANSWER_SECONDS))
-            if difference := differences(ours.shape.fingerprint, self.offer.shape.fingerprint):
-                raise CacheError(f"its {difference}")
-            if settings.transport == "mapped" or (settings.transport == "auto" and self.offer.machine == ours.machine):
+            self._connected.result()
+            same_host = self.offer.machine == puller.offer.machine
+            if puller.settings.transport == "mapped" or (puller.settings.transport == "auto" and same_host):
                 return MappedTransport(puller.regions, self.offer)
             metadata = self.client.ask("nixl_metadata")
             return NixlTransport(puller.nixl(), self.offer, base64.b64decode(metadata.result(PULL_SECONDS)))
-        except BaseException:
-            self.client.close()
+        except Exception:
+            self.lost = True
+            if hasattr(self, "client"):
+                self.client.close()
             raise
 
     def _read(self, blocks: list[Block]) -> None:
+        transport = self._transport.result()
         if self.lost:
             raise ConnectionError("the cache closed the connection")
         if blocks:
-            self._opened.result().read(blocks)
+            transport.read(blocks)
 
     def _close(self) -> None:
         self.lost = True
-        self._thread.submit(lambda: self._opened.result().close())
+        self._thread.submit(lambda: self._transport.result().close())
 
-    async def opened(self) -> None:
-        try:
-            await asyncio.shield(asyncio.wrap_future(self._opened))
-        except Exception:
-            self.lost = True
-            raise
+    async def connected(self) -> None:
+        """Does not wait for the transport, which may take longer to open than a lease lasts."""
+        await asyncio.shield(asyncio.wrap_future(self._connected))
 
     async def ask(self, operation: str, *arguments: Any) -> Any:
         return await asyncio.wait_for(asyncio.wrap_future(self.client.ask(operation, *arguments)), ANSWER_SECONDS)
@@ -100,7 +106,7 @@ class Puller:
         if ticket.address not in self._peers or self._peers[ticket.address].lost:
             self._peers[ticket.address] = Peer(ticket.address, self)
         peer, hold, ledger = self._peers[ticket.address], next(self._holds), self._ledger
-        await peer.opened()
+        await peer.connected()
         try:
             async with asyncio.timeout(PULL_SECONDS):
                 if not (adopted := await peer.ask("adopt", hold, ticket.lease, digest)):

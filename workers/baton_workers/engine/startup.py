@@ -83,7 +83,7 @@ def _build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Ran
 
     def step_bytes(sizes: sizing.Sizes) -> int:
         scores = min(limits(sizes).logits_bytes, 4 * sizes.tokens * sizes.context)
-        return scores + loader.activation_bytes(config, dtype, limits(sizes), len(devices))
+        return scores + loader.activation_bytes(config, dtype, limits(sizes), len(devices), device)
 
     weights = loader.weight_bytes(config, dtype, device, len(devices))
     costs = sizing.Costs(config.vocab_size, config.max_positions, weights, sum(page_bytes), step_bytes)
