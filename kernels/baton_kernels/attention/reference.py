@@ -52,6 +52,8 @@ def _attend_span(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor | None, scale: 
     """
     count, context = len(q), k.shape[1]
     q, k, v = q.transpose(0, 1)[None].to(k.dtype), k[None].contiguous(), v[None].contiguous()
+    if k.shape[1] == 1:  # on a GPU, torch would copy the keys for each head of a group
+        k, v = k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
     step = max(1, min(QUERY_TILE, TILE_VALUES // (context * q.shape[1])))
     for start in range(0, count, step):
         rows = slice(start, min(start + step, count))
