@@ -13,8 +13,8 @@ from baton_kernels.dense.rowwise import GROUP, Rows
 
 ROW_TILES = (16, 32, 64)
 COLUMNS = 64
-STAGES = 4
-BLOCKS_PER_SM = 3  # the depth is split until the card holds this many
+STAGES = 6
+BLOCKS_PER_SM = 2  # the depth is split until the card holds this many
 MIN_STEPS = 4  # of a split
 
 
@@ -23,8 +23,8 @@ def row_tile(rows: float) -> int:
 
 
 @triton.jit(do_not_specialize=["rows", "steps"])
-def _product(
-    x, x_scales, w, w_scales, out, table, partials, counters, rows, width, depth, steps,
+def _narrow_product(
+    x, x_scales, w, w_scales, out, table, partials, counters, rows, width, depth, pitch, steps,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     work, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -40,7 +40,7 @@ def _product(
     w += (expert * width + column).to(tl.int64)[:, None] * depth + along[None, :]
     all_steps = tl.cdiv(depth, STEP)
     if w_scales is not None:
-        x_scales += row * all_steps
+        x_scales += row
         w_scales += (expert * tl.cdiv(width, GROUP) + column_tile * COLUMNS // GROUP) * all_steps
 
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
@@ -51,7 +51,7 @@ def _product(
         if w_scales is None:
             total = tl.dot(a, b, total, input_precision="ieee")
         else:
-            scale = tl.load(x_scales + step, row < end_row, 0.0) * tl.load(w_scales + step)
+            scale = tl.load(x_scales + step * pitch) * tl.load(w_scales + step)
             total += tl.dot(a, b) * scale[None, :]
 
     out += row[None, :] * width + column[:, None]
@@ -87,8 +87,8 @@ class NarrowProduct:
         splits = triton.cdiv(all_steps, steps)
         out = x.values.new_empty(rows, width, dtype=dtype)
         partials = out.new_empty(work * splits * tile * COLUMNS if splits > 1 else 1, dtype=torch.float32)
-        _product[work, splits](
+        _narrow_product[work, splits](
             *x, weight.values, weight.scales, out, schedule.table if schedule else None, partials, self._counters,
-            rows, width, depth, steps, tile, COLUMNS, step, STAGES,
+            rows, width, depth, x.pitch, steps, tile, COLUMNS, step, STAGES,
         )  # fmt: skip
         return out

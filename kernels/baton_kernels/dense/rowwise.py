@@ -11,6 +11,7 @@ from baton_kernels.layout import FP8_MAX
 
 GROUP = tl.constexpr(WEIGHT_BLOCK)
 LARGEST = tl.constexpr(FP8_MAX)
+SCALE_ROWS = 128  # this many rows of scales can be read at once, from any row
 GROUPS_PER_BLOCK = 8
 COLUMNS_PER_BLOCK = GROUPS_PER_BLOCK * WEIGHT_BLOCK
 
@@ -19,14 +20,19 @@ class Rows(NamedTuple):
     """Activations [rows, in] as a matrix product reads them."""
 
     values: torch.Tensor  # e4m3 if there are scales
-    scales: torch.Tensor | None  # float32 [rows, groups]: one multiplier for each 128 values
+    scales: torch.Tensor | None  # float32 [groups, padded rows]: one multiplier for each 128 values of a row
 
     @classmethod
     def empty(cls, rows: int, width: int, like: torch.Tensor, quantized: bool) -> "Rows":
         if not quantized:
             return cls(like.new_empty(rows, width), None)
-        scales = like.new_empty(rows, triton.cdiv(width, WEIGHT_BLOCK), dtype=torch.float32)
+        pitch = (rows // SCALE_ROWS + 2) * SCALE_ROWS
+        scales = like.new_empty(triton.cdiv(width, WEIGHT_BLOCK), pitch, dtype=torch.float32)
         return cls(like.new_empty(rows, width, dtype=torch.float8_e4m3fn), scales)
+
+    @property
+    def pitch(self) -> int:
+        return 0 if self.scales is None else self.scales.shape[1]
 
 
 @triton.jit
@@ -41,7 +47,7 @@ def group_scale(largest):
 
 
 @triton.jit
-def _prepare(x, values, scales, places, stride, width, GATED: tl.constexpr, COPIES: tl.constexpr, GROUPS: tl.constexpr):
+def _prepare(x, values, scales, places, stride, width, pitch, GATED: tl.constexpr, COPIES: tl.constexpr, GROUPS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -58,7 +64,7 @@ def _prepare(x, values, scales, places, stride, width, GATED: tl.constexpr, COPI
         place = row if places is None else tl.load(places + row * COPIES + copy).to(tl.int64)
         tl.store(values + place * width + column, y, inside & (place >= 0))
         if scales is not None:
-            tl.store(scales + place * groups + group, scale, (group < groups) & (place >= 0))
+            tl.store(scales + group * pitch + place, scale, (group < groups) & (place >= 0))
 
 
 def prepare(x: torch.Tensor, out: Rows, places: torch.Tensor | None = None, gated: bool = False) -> Rows:
@@ -69,7 +75,7 @@ def prepare(x: torch.Tensor, out: Rows, places: torch.Tensor | None = None, gate
     width = out.values.shape[1]
     copies = 1 if places is None else places.shape[1]
     grid = (len(x), triton.cdiv(width, COLUMNS_PER_BLOCK))
-    _prepare[grid](x, *out, places, x.stride(0), width, gated, copies, GROUPS_PER_BLOCK, num_warps=2)
+    _prepare[grid](x, *out, places, x.stride(0), width, out.pitch, gated, copies, GROUPS_PER_BLOCK, num_warps=2)
     return out
 
 

@@ -10,7 +10,7 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
@@ -19,12 +19,16 @@ from baton_kernels.dense.rowwise import GROUP, Rows, group_scale, swiglu
 
 GROUP_ROWS = 64  # of one warp group, which stores all of them: an expert's rows must start at a multiple
 TILE_ROWS = 2 * GROUP_ROWS
-STAGES = 4
-OUTS = 1
+TILED = False
 
+STAGES = gl.constexpr(4)  # a power of two
 HALF = gl.constexpr(GROUP_ROWS)
 TILE = gl.constexpr(TILE_ROWS)
 MMA = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, WEIGHT_BLOCK, 32]))
+BY_ROW = gl.constexpr(gl.SliceLayout(1, MMA.value))
+FOUR_EACH = gl.constexpr(gl.BlockedLayout([4], [32], [1], [0]))
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -37,10 +41,9 @@ def _blocks(column_tile, width, GATED: gl.constexpr):
 
 
 @gluon.jit
-def _feed(x, w, ring, shape, table, GATED: gl.constexpr):
-    x_tiles, w_tiles, full, empty = ring
-    rows, width, steps = shape
-    STAGES: gl.constexpr = full.shape[0]
+def _feed(x, x_scales, w, w_scales, ring, shape, table, GATED: gl.constexpr, TILED: gl.constexpr):
+    x_tiles, w_tiles, row_scales, block_scales, full, empty = ring
+    rows, width, steps, pitch = shape
     column_tiles = gl.cdiv(width, 2 * GROUP)
     turn = 0
     for work in range(gl.program_id(0), count_tiles(table, rows, TILE) * column_tiles, gl.num_programs(0)):
@@ -48,43 +51,58 @@ def _feed(x, w, ring, shape, table, GATED: gl.constexpr):
         left, right = _blocks(column_tile, width, GATED)
         both = row + HALF < end_row
         for step in range(steps):
-            stage = turn % STAGES
-            mbarrier.wait(empty.index(stage), (turn // STAGES & 1) ^ 1)
+            stage = turn & (STAGES - 1)
+            _await(empty, turn + STAGES)  # the lap before; a fresh barrier counts as having passed it
             landed, at = full.index(stage), step * GROUP
+            source = x_scales + gl.multiple_of(step * pitch + row, 4) + gl.arange(0, TILE, FOUR_EACH)
+            async_copy.async_copy_global_to_shared(row_scales.index(stage), source)
+            source = w_scales + expert * gl.cdiv(width, GROUP) * steps + step + gl.arange(0, 1, ONE_EACH)
+            async_copy.async_copy_global_to_shared(block_scales.index(2 * stage), source + left * steps)
+            async_copy.async_copy_global_to_shared(block_scales.index(2 * stage + 1), source + right * steps)
+            async_copy.mbarrier_arrive(landed)
             mbarrier.expect(landed, (TILE + 2 * GROUP) * GROUP, pred=both)
             mbarrier.expect(landed, (HALF + 2 * GROUP) * GROUP, pred=not both)
-            tma.async_copy_global_to_shared(w, [expert * width + left * GROUP, at], landed, w_tiles.index(2 * stage))
-            tma.async_copy_global_to_shared(
-                w, [expert * width + right * GROUP, at], landed, w_tiles.index(2 * stage + 1)
-            )
+            for side in gl.static_range(2):
+                block = left if side == 0 else right
+                if TILED:
+                    corner = [((expert * gl.cdiv(width, GROUP) + block) * steps + step) * GROUP, 0]
+                else:
+                    corner = [expert * width + block * GROUP, at]
+                tma.async_copy_global_to_shared(w, corner, landed, w_tiles.index(2 * stage + side))
             tma.async_copy_global_to_shared(x, [row, at], landed, x_tiles.index(2 * stage))
             tma.async_copy_global_to_shared(x, [row + HALF, at], landed, x_tiles.index(2 * stage + 1), pred=both)
             turn += 1
 
 
 @gluon.jit
-def _multiply(x_tile, w_tile, part):
-    part = hopper.warpgroup_mma(x_tile, w_tile.permute((1, 0)), part, use_acc=False, is_async=True)
-    return hopper.warpgroup_mma_wait(0, deps=[part])
+def _await(barriers, turn):
+    mbarrier.wait(barriers.index(turn & (STAGES - 1)), (turn & STAGES) // STAGES)
 
 
 @gluon.jit
-def _fold(total, part, scale):
-    """Impure, or the compiler moves it past the next product and keeps two partial products in registers."""
-    operands = [part, scale[:, None], total]
-    return gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, False, 1)
-
-
-@gluon.jit
-def _release(stage):
+def _release(empty, turn, wanted):
     """One thread arrives for the whole group."""
     gl.thread_barrier()
-    mbarrier.arrive(stage)
+    mbarrier.arrive(empty.index(turn & (STAGES - 1)), pred=wanted)
+    gl.thread_barrier()  # or the compiler puts one just before the next product
 
 
 @gluon.jit
-def _store(out, staging, values, row, column, PENDING: gl.constexpr):
-    tma.store_wait(PENDING)
+def _multiply(x_tile, w_tile, part):
+    return hopper.warpgroup_mma(x_tile, w_tile.permute((1, 0)), part, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _fold(total, pending, scale):
+    """Impure, or the compiler moves it past the next product and keeps two partial products in registers."""
+    part = hopper.warpgroup_mma_wait(0, deps=[pending])
+    operands = [part, scale[:, None], total]
+    return gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, False, 1), part
+
+
+@gluon.jit
+def _store(out, staging, values, row, column):
+    tma.store_wait(0)
     gl.thread_barrier()
     staging.store(values.to(out.dtype))
     hopper.fence_async_shared()
@@ -93,11 +111,9 @@ def _store(out, staging, values, row, column, PENDING: gl.constexpr):
 
 
 @gluon.jit
-def _compute(x_scales, w_scales, out, out_scales, staging, ring, shape, table, GATED: gl.constexpr, SIDE: gl.constexpr):
-    x_tiles, w_tiles, full, empty = ring
-    rows, width, steps = shape
-    STAGES: gl.constexpr = full.shape[0]
-    OUTS: gl.constexpr = staging.shape[0] // 2
+def _compute(out, out_scales, staging, ring, shape, table, GATED: gl.constexpr, SIDE: gl.constexpr):
+    x_tiles, w_tiles, row_scales, block_scales, full, empty = ring
+    rows, width, steps, pitch = shape
     column_tiles = gl.cdiv(width, 2 * GROUP)
     turn = 0
     for work in range(gl.program_id(0), count_tiles(table, rows, TILE) * column_tiles, gl.num_programs(0)):
@@ -105,63 +121,62 @@ def _compute(x_scales, w_scales, out, out_scales, staging, ring, shape, table, G
         row += SIDE * HALF
         if row >= end_row:
             for idle in range(turn, turn + steps):
-                mbarrier.wait(full.index(idle % STAGES), idle // STAGES & 1)
-                _release(empty.index(idle % STAGES))
+                _await(full, idle)
+                _release(empty, idle, True)
         else:
             left, right = _blocks(column_tile, width, GATED)
-            own_rows = row + gl.arange(0, HALF, gl.SliceLayout(1, MMA))
-            row_scales = x_scales + gl.minimum(own_rows, end_row - 1) * steps
-            left_scales = w_scales + (expert * gl.cdiv(width, GROUP) + left) * steps
-            right_scales = left_scales + (right - left) * steps
-            row_scale, left_scale, right_scale = gl.load(row_scales), gl.load(left_scales), gl.load(right_scales)
             first = gl.zeros([HALF, GROUP], gl.float32, MMA)
             second = gl.zeros([HALF, GROUP], gl.float32, MMA)
             part = gl.zeros([HALF, GROUP], gl.float32, MMA)
+            _await(full, turn)
+            # Everything but the folds is done while a product is in flight.
             for step in range(steps):
-                stage = (turn + step) % STAGES
-                first_scale, second_scale = row_scale * left_scale, row_scale * right_scale
-                ahead = min(step + 1, steps - 1)
-                row_scale = gl.load(row_scales + ahead)
-                left_scale, right_scale = gl.load(left_scales + ahead), gl.load(right_scales + ahead)
-                mbarrier.wait(full.index(stage), (turn + step) // STAGES & 1)
+                stage = (turn + step) & (STAGES - 1)
                 x_tile = x_tiles.index(2 * stage + SIDE)
-                part = _multiply(x_tile, w_tiles.index(2 * stage), part)
-                first = _fold(first, part, first_scale)
-                part = _multiply(x_tile, w_tiles.index(2 * stage + 1), part)
-                _release(empty.index(stage))
-                second = _fold(second, part, second_scale)
+                pending = _multiply(x_tile, w_tiles.index(2 * stage), part)
+                row_scale = row_scales.index(stage).slice(SIDE * HALF, HALF).load(BY_ROW)
+                first_scale = row_scale * block_scales.index(2 * stage).load(BY_ROW)
+                second_scale = row_scale * block_scales.index(2 * stage + 1).load(BY_ROW)
+                _release(empty, turn + step - 1, step > 0)
+                first, part = _fold(first, pending, first_scale)
+                pending = _multiply(x_tile, w_tiles.index(2 * stage + 1), part)
+                _await(full, turn + min(step + 1, steps - 1))
+                second, part = _fold(second, pending, second_scale)
+            _release(empty, turn + steps - 1, True)
             if GATED:
                 hidden = swiglu(first, second)
                 scale = group_scale(gl.max(gl.abs(hidden), 1))
-                gl.store(out_scales + own_rows * column_tiles + column_tile, scale, own_rows < end_row)
-                _store(out, staging.index(SIDE * OUTS), hidden * (1 / scale)[:, None], row, left * GROUP, 0)
+                gl.store(out_scales + column_tile * pitch + row + gl.arange(0, HALF, BY_ROW), scale)
+                _store(out, staging.index(SIDE), hidden * (1 / scale)[:, None], row, left * GROUP)
             else:
-                _store(out, staging.index(SIDE * OUTS), first, row, left * GROUP, OUTS - 1)
-                _store(out, staging.index(SIDE * OUTS + OUTS - 1), second, row, right * GROUP, OUTS - 1)
+                _store(out, staging.index(SIDE), first, row, left * GROUP)
+                _store(out, staging.index(SIDE), second, row, right * GROUP)
         turn += steps
     tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["rows", "width", "steps"])
 def _product(
-    x, x_scales, w, w_scales, out, out_scales, table, rows, width, steps,
-    GATED: gl.constexpr, STAGES: gl.constexpr, OUTS: gl.constexpr,
+    x, x_scales, w, w_scales, out, out_scales, table, rows, width, steps, pitch,
+    GATED: gl.constexpr, TILED: gl.constexpr,
 ):  # fmt: skip
     x_tiles = gl.allocate_shared_memory(x.dtype, [2 * STAGES, HALF, GROUP], x.layout)
     w_tiles = gl.allocate_shared_memory(w.dtype, [2 * STAGES, GROUP, GROUP], w.layout)
-    staging = gl.allocate_shared_memory(out.dtype, [2 * OUTS, HALF, GROUP], out.layout)
+    staging = gl.allocate_shared_memory(out.dtype, [2, HALF, GROUP], out.layout)
+    row_scales = gl.allocate_shared_memory(gl.float32, [STAGES, TILE], FLAT)
+    block_scales = gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], FLAT)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
-    ring, shape = (x_tiles, w_tiles, full, empty), (rows, width, steps)
+    ring, shape = (x_tiles, w_tiles, row_scales, block_scales, full, empty), (rows, width, steps, pitch)
     gl.warp_specialize(
         [
-            (_compute, (x_scales, w_scales, out, out_scales, staging, ring, shape, table, GATED, 0)),
-            (_compute, (x_scales, w_scales, out, out_scales, staging, ring, shape, table, GATED, 1)),
-            (_feed, (x, w, ring, shape, table, GATED)),
+            (_compute, (out, out_scales, staging, ring, shape, table, GATED, 0)),
+            (_compute, (out, out_scales, staging, ring, shape, table, GATED, 1)),
+            (_feed, (x, x_scales, w, w_scales, ring, shape, table, GATED, TILED)),
         ],
         [4, 1],
         [232, 40],
@@ -187,8 +202,8 @@ def product(x: Rows, weight: Weight, out: Rows, schedule: Schedule | None, multi
     """Fill `out` with the product, or if `out` is quantized with silu(its first half) * its second half."""
     rows, (width, depth) = len(x.values), weight.values.shape[-2:]
     _product[(multiprocessors,)](
-        _tiles(x.values, GROUP_ROWS), x.scales, _tiles(weight.values.view(-1, depth), WEIGHT_BLOCK), weight.scales,
+        _tiles(x.values, GROUP_ROWS), x.scales, _tiles(weight.values.view(-1, WEIGHT_BLOCK if TILED else depth), WEIGHT_BLOCK), weight.scales,
         _tiles(out.values, GROUP_ROWS), out.scales, schedule.table if schedule else None,
-        rows, width, depth // WEIGHT_BLOCK, out.scales is not None, STAGES, OUTS,
+        rows, width, depth // WEIGHT_BLOCK, x.pitch, out.scales is not None, TILED,
     )  # fmt: skip
     return out
