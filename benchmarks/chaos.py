@@ -23,6 +23,9 @@ import psutil
 from pydantic import Field
 from tqdm import tqdm
 
+if not __package__:  # a script has its own folder on its path, not the repository
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
 from baton_protocol import flags
 from baton_protocol.settings import Settings
 from tests.checkpoints import VOCABULARY, make_checkpoint

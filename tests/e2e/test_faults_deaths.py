@@ -54,11 +54,11 @@ def disturbed(router, bodies, pid, number):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
 def test_streams_go_on_with_the_same_text_when_their_decode_worker_is(router, number):
-    sampled = request(100, temperature=1, seed=5, max_tokens=LENGTH, presence_penalty=1, repetition_penalty=1.3)
+    sampled = request(100, temperature=1, max_tokens=LENGTH, presence_penalty=1, repetition_penalty=1.3)
     letters = {"type": "array", "items": {"enum": ["x", "y", "z"]}, "minItems": 50, "maxItems": 60}
     bodies = {
         "greedy": request(70, max_tokens=LENGTH, frequency_penalty=0.7),
-        "sampled": sampled | {"n": 2},
+        "sampled": sampled | {"n": 2, "seed": 5},
         "grammar": CHAT | schema(letters),
         "characters": CHAT | schema({"const": POEM}),
         "stop": CHAT | schema({"const": POEM + "END"}) | {"stop": "🐸END"},  # each frog is held back, then let go

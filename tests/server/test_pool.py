@@ -26,12 +26,13 @@ def test_a_joining_worker_that_differs_is_told_how(bench):
     odd = bench.worker("decode")
     odd.info.fingerprint = {"layout": "unquantized"}
     assert "layout is unquantized, not fp8" in error_of(join(bench, router, odd), 409)["message"]
-    (refused,) = router.info()["refused"]
-    assert refused["url"] == odd.info.url
-    assert "layout is unquantized, not fp8" in refused["reason"]
     for _ in range(4):
         whole(router, prompt="x")
     assert not odd.legs
+    odd.stop()
+    (refused,) = router.info()["refused"]
+    assert refused["url"] == odd.info.url
+    assert "layout is unquantized, not fp8" in refused["reason"]
 
 
 def test_named_workers_are_refused_with_the_reason_until_they_agree(bench):

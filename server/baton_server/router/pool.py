@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from baton_protocol.cluster import Fingerprint, Role, WorkerInfo, differences
 from baton_protocol.errors import ApiError
 from baton_protocol.settings import RouterSettings
-from baton_server.router.worker import Worker
+from baton_server.router.worker import LegError, Worker
 
 TICK_SECONDS = 0.25
 POLL_SECONDS = 1
@@ -91,11 +91,10 @@ class Pool:
         async def send() -> None:
             on_cache = [each for each in self.ready("prefill", "decode", "both") if each.info.cache.id == cache_id]
             for worker in dict.fromkeys([holder, *on_cache]):
-                with suppress(aiohttp.ClientError, TimeoutError):
-                    body = {"disagg_request_id": disagg_id}
+                with suppress(LegError, ApiError, TimeoutError):
                     async with asyncio.timeout(RELEASE_SECONDS):
-                        async with self._session.post(f"{worker.url}/release", json=body, raise_for_status=True):
-                            return
+                        await worker.call("/release", {"disagg_request_id": disagg_id})
+                    return
             log.warning("could not release a lease of %s, so it is left to expire", holder.url)
 
         _keep(self._releases, send())
@@ -132,6 +131,8 @@ class Pool:
         return found and f"it differs from the pool: {found}"
 
     def _exclude(self, worker: Worker, problem: str, *, refused: bool = False) -> None:
+        if worker.refused and not (refused or worker.static):
+            return  # a refused joiner exits, and the reason stays on show until it is forgotten
         if problem != worker.problem and (worker.report or refused):
             log.warning("%s is %s: %s", worker.url, "refused" if refused else "out", problem)
         worker.report, worker.ready, worker.problem, worker.refused = None, False, problem, refused

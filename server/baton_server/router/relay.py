@@ -24,6 +24,7 @@ from baton_server.router.transcript import Transcript
 from baton_server.router.worker import LegError, Worker
 
 SUSPECT_STRIKES = 3
+BACKOFF_SECONDS = 0.25  # from the second failure in a row on: time for the polls to find what else is down
 
 log = logging.getLogger(__name__)
 Pieces = AsyncGenerator[bytes, None]
@@ -76,7 +77,7 @@ class Relay:
         self.full: set[Worker] = set()
         self.failed: set[Worker] = set()
         self.strikes = 0  # workers that failed under this request since it last made progress
-        self.stalled: float | None = None  # since when
+        self.stalled: float | None = None  # since when it has found no worker to run on
         self.quarantined = False
 
     async def answer(self) -> Pieces:
@@ -259,14 +260,15 @@ class Relay:
         log.warning("the %s leg failed: %s", self.leg, error)
         self._leave_quarantine()
         self.failed.add(error.worker)
-        self.strikes += error.began
-        if self._out_of_time() and not error.began:
+        if error.began:
+            self.strikes, self.stalled = self.strikes + 1, time.monotonic()
+        elif self._out_of_time():
             raise ApiError(503, "No worker takes the request.", code="no_worker")
         if self.strikes > self.shared.settings.max_retries:
             raise _GaveUp(502, f"The request's worker failed {self.strikes} times in a row.", code="worker_failed")
         self.metrics.retries.labels(self.leg).inc()
-        if self.strikes > 1:  # time for the polls to find what else is down
-            await asyncio.sleep(RETRY_AFTER_SECONDS / 4)
+        if self.strikes > 1:
+            await asyncio.sleep(BACKOFF_SECONDS)
 
     async def _after_refusal(self, error: ApiError) -> None:
         """Return to try again, or raise the error."""
