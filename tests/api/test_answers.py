@@ -111,6 +111,11 @@ def test_echo_scores_each_token_of_a_prompt(worker, max_tokens):
     assert answer["usage"]["completion_tokens"] == 2 * max_tokens
 
 
+def test_prompts_that_are_only_echoed_can_be_streamed(worker):
+    events = worker.events({"prompt": ["a", "b"], "echo": True, "max_tokens": 0})
+    assert [data["choices"][0]["text"] for _, data in events] == ["a", "b"]
+
+
 def test_chat_logprobs_spell_the_answer_in_bytes(worker):
     worker.say("a 世")
     *entries, _ = chat(worker, logprobs=True, top_logprobs=3).logprobs.content
@@ -175,6 +180,26 @@ def test_a_response_format_leaves_the_tools_callable(worker):
     answers = [chat(worker, response_format=JSON, tools=TOOLS, seed=seed) for seed in range(8)]
     assert {choice.finish_reason for choice in answers} == {"stop", "tool_calls"}
     assert all(fits_schema(choice.message.content or calls_of(choice)[0][2]) for choice in answers)
+
+
+A, B = ({"type": "object", "properties": {key: {"const": 1}}, "required": [key]} for key in "ab")
+
+
+@pytest.mark.parametrize(
+    ("schema", "said", "allowed"),
+    [
+        (A, '{"a": 1, "b": 1}', False),
+        ({"items": {"$ref": "#/$defs/A"}, "$defs": {"A": A}}, '[{"a": 1, "b": 1}]', False),
+        (A | {"additionalProperties": True}, '{"a": 1, "b": 1}', True),
+        (A | {"required": ["a", "b"]}, '{"a": 1, "b": 1}', True),
+        ({"allOf": [A, B]}, '{"a": 1, "b": 1}', True),
+        ({"type": "object"}, '{"a": 1, "b": 1}', True),
+    ],
+)
+def test_an_object_gets_unlisted_properties_only_if_its_schema_asks_for_them(worker, schema, said, allowed):
+    worker.say(said)
+    choice = chat(worker, response_format={"type": "json_schema", "json_schema": {"schema": schema}}, max_tokens=30)
+    assert (choice.message.content == said) == allowed
 
 
 def test_a_schema_can_demand_the_text_of_a_control_token(worker):

@@ -8,6 +8,7 @@ from baton_protocol import openai
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import DisaggregatedParams
 from baton_protocol.token_ids import decode_ids, encode_ids
+from baton_workers.text.grammar import MAX_SCHEMA_KEYS
 from baton_workers.text.vocabulary import EXACT_COUNT_CHARS
 from tests.api.scripted import CHAT, COMPLETIONS, HELLO, MAX_MODEL_LEN
 from tests.api.test_handoff import JSON, TOOLS
@@ -53,6 +54,8 @@ def schema(definition):
         (schema({"$ref": "#/$defs/missing"}), "response_format"),
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "response_format"),
         (schema({"title": "x" * openai.MAX_SCHEMA_BYTES}), "response_format.json_schema.schema"),
+        (schema({"type": "array", "uniqueItems": True}), "response_format"),
+        (schema({"properties": {str(key): {} for key in range(MAX_SCHEMA_KEYS)}}), "response_format"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),
         ({"prompt": [[1], []]}, "prompt"),
@@ -93,6 +96,12 @@ def test_a_long_prompt_is_told_by_how_much(worker, body, words):
     assert error["code"] == "context_length_exceeded"
     assert str(MAX_MODEL_LEN) in error["message"]
     assert words in error["message"]
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(worker):
+    links = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(4000)} | {"4000": {"type": "null"}}
+    answer = worker.whole({"prompt": "a"} | schema({"$ref": "#/$defs/0", "$defs": links}))
+    assert answer["choices"][0]["text"] == "null"
 
 
 def test_a_prompt_may_fill_the_context_exactly(worker):

@@ -26,10 +26,8 @@ def test_log_likelihoods_are_transformers(router):
 
 
 def test_a_required_call_works_though_the_template_knows_no_tools(router):
-    city = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Paris"]}}, "required": ["city"]}
-    tools = [
-        {"type": "function", "function": {"name": "weather", "parameters": city | {"additionalProperties": False}}}
-    ]
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     body = {"messages": messages, "tools": tools, "tool_choice": "required", "temperature": 0, "max_tokens": 60}
     (choice,) = router.post("/v1/chat/completions", **body).json()["choices"]

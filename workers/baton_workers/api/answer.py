@@ -37,12 +37,12 @@ class Answer:
         head = self._head | {"object": chunks.CHUNK_OBJECTS[str(self._head["object"])]}
         for_router = "disaggregated_params" in self._leg.handoff.model_fields_set
         sent = sum(len(choice.tokens) for choice in self._plan.choices) - len(self._plan.undelivered)
+        events: list[bytes] = []
         started = False
         try:
             async with aclosing(self._run()) as batches:
                 async for batch in batches:
                     usage = self._usage(sent) if options.continuous_usage_stats else None
-                    events = []
                     for token, chunk in batch:
                         tokens = () if token is None else (token,)
                         sent += len(tokens)
@@ -51,8 +51,10 @@ class Answer:
                             total = usage["prompt_tokens"] + sent
                             data["usage"] = usage | {"completion_tokens": sent, "total_tokens": total}
                         events.append(chunks.event(data, chunks.tokens_id(chunk["index"], tokens) * for_router))
-                    started = True
-                    yield b"".join(events)
+                    if self._leg.request.token_limit != 0:  # events without tokens cannot be resumed: all or none
+                        started = True
+                        yield b"".join(events)
+                        events.clear()
         except Exception as error:
             if not started:
                 raise
@@ -62,7 +64,7 @@ class Answer:
             yield chunks.event(error.body, chunks.ERROR_ID * for_router) + chunks.DONE
             return
         usage_event = chunks.event(head | {"choices": [], "usage": self._usage(sent)}, chunks.USAGE_ID * for_router)
-        yield usage_event * options.include_usage + chunks.DONE
+        yield b"".join(events) + usage_event * options.include_usage + chunks.DONE
 
     async def whole(self) -> Json:
         choices: list[Json] = [{"index": choice.index} for choice in self._plan.choices]

@@ -65,7 +65,7 @@ class Leg:
         replayed = sum(len(params.first_gen_tokens) for params in self.handoff.disaggregated_params)
         replayed += sum(map(len, self.params.resume_tokens))
         small = max(replayed, len(self.prompts) * self.request.n) <= QUICK_TOKENS
-        return small and not self.is_constrained and not self.echoes
+        return small and not self.echoes
 
 
 @dataclass

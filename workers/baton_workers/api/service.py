@@ -1,7 +1,9 @@
 """What a worker does for each route, apart from HTTP. Slow text work leaves the event loop here."""
 
 import asyncio
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from baton_protocol import logs, token_ids
@@ -21,17 +23,21 @@ from baton_workers.api.answer import Answer
 from baton_workers.api.plan import Leg, Planner
 from baton_workers.api.prompts import MAX_TOKENIZE_TOKENS, PromptReader
 from baton_workers.engine.interface import Engine
+from baton_workers.text.grammar import STACK_BYTES
 from baton_workers.text.model_text import ModelText
 
 # A decode worker prefills a prompt itself only if so little is missing that its running streams will not notice.
 MIN_CACHED_SHARE = 0.8
 MAX_MISSING_TOKENS = 256
+GRAMMAR_THREADS = 4
 
 
 class Service:
     def __init__(self, engine: Engine, text: ModelText, model: str) -> None:
         self._engine, self._text, self._model = engine, text, model
         self._prompts = PromptReader(text, engine.max_model_len)
+        threading.stack_size(STACK_BYTES)  # of the threads that start from now on
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)  # their own, so slow schemas delay no other prompt
 
     async def answer(self, body: dict[str, Any], *, chat: bool, created: int) -> Answer:
         arrived = time.monotonic()
@@ -42,7 +48,10 @@ class Service:
         if leg.params.only_if_cached and not await self._is_cached(leg):
             raise ApiError(409, "This worker's cache lacks too much of the prompt.", code="not_cached")
         planner = Planner(leg, self._text, self._engine.max_model_len, logs.request_id.get())
-        plan = planner.plan() if leg.is_quick_to_plan else await asyncio.to_thread(planner.plan)
+        if leg.is_constrained:
+            plan = await asyncio.wrap_future(self._grammar_threads.submit(planner.plan))
+        else:
+            plan = planner.plan() if leg.is_quick_to_plan else await asyncio.to_thread(planner.plan)
         return Answer(plan, self._engine, model=self._model, created=created, arrived=arrived)
 
     def tokenize(self, body: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Between text and tokens: chat formats, the tokenizer, the detokenizer, parsers and grammars."""

@@ -1,6 +1,6 @@
 """Structured output: llguidance grammars for JSON answers and forced tool calls."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,14 @@ from baton_protocol.openai import refusal
 from baton_workers.text.parser import CALL, END_CALL, END_THINK
 from baton_workers.text.vocabulary import Vocabulary
 
+MAX_SCHEMA_KEYS = 10_000  # in all of a request's enforced schemas; it bounds the time and the depth of compiling
+# llguidance recurses along a schema's references, and a stack overflow would end the process. Unused stack is free.
+STACK_BYTES = 256 << 20
+
 # Fixed separators: a model that may write any white space can go on doing so for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_CHOICES = {"$ref", "anyOf", "oneOf"}
 _CONTROL_PREFIX = b"\xff"  # llguidance matches such a token by its id only, never as text
 _END_THINK = END_THINK.encode()
 _ERROR_CHARS = 300
@@ -74,7 +79,7 @@ class Grammars:
         self._vocabulary, self._tokenizer = vocabulary, _Spellings(vocabulary, eos).guidance
 
     def compile(self, answer: dict[str, Any] | None, tools: Mapping[str, Any], *, one_call: bool) -> Grammar:
-        """Either JSON that fits `answer`, or calls to `tools` in the parser's JSON dialect."""
+        """Either JSON that fits `answer`, or calls to `tools` in the parser's JSON dialect. Needs `STACK_BYTES`."""
         rules = [] if answer is None else [f"answer: {_json(answer)}"]
         starts = [] if answer is None else ["answer"]
         if tools:
@@ -86,8 +91,10 @@ class Grammars:
             rules.append(f"tool{index}: {head} arguments{index}")
             rules.append(f"arguments{index}: {_json((parameters or _NO_PARAMETERS) | {'type': 'object'})}")
         lark = "\n".join([f"start: {' | '.join(starts)}", *rules])
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0)
         param = "tools" if answer is None else "response_format"
+        if (keys := lark.count('":')) > MAX_SCHEMA_KEYS:
+            raise refusal(param, f"the schemas to enforce have about {keys} keys, and the limit is {MAX_SCHEMA_KEYS}")
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0)
         grammar = Grammar(matcher, self._vocabulary.pieces, param, in_reasoning=False)
         grammar.allowed()  # some faults show only in the first mask
         return grammar
@@ -102,4 +109,35 @@ def _literal(text: str) -> str:
 
 
 def _json(schema: dict[str, Any]) -> str:
-    return "%json " + orjson.dumps(schema | {"x-guidance": _JSON_STYLE}).decode()
+    return "%json " + orjson.dumps(_closed(schema) | {"x-guidance": _JSON_STYLE}).decode()
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A copy whose objects get only the properties that they list, unless they say otherwise.
+
+    JSON Schema allows any others, and a model that may invent them often never stops. A schema that builds an object
+    from several parts is left as it is, since no one part lists all of the properties.
+    """
+    copy = orjson.loads(orjson.dumps(schema))
+    nodes = list(_subschemas(copy))
+    if any("allOf" in node or (node.keys() & _CHOICES and node.keys() & {"properties", "required"}) for node in nodes):
+        return schema
+    for node in nodes:
+        listed, required = node.get("properties"), node.get("required", [])
+        wants_more = "minProperties" in node or not isinstance(required, list)
+        if listed and isinstance(listed, dict) and not wants_more and all(str(name) in listed for name in required):
+            node.setdefault("additionalProperties", False)
+    return copy
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, list):
+        for member in schema:
+            yield from _subschemas(member)
+    elif isinstance(schema, dict):
+        yield schema
+        for keyword, value in schema.items():
+            if keyword in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+                yield from _subschemas(list(value.values()))
+            elif keyword in ("items", "prefixItems", "additionalProperties", *_CHOICES):
+                yield from _subschemas(value)

@@ -28,7 +28,8 @@ class ModelText:
         tokenizer_config = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
         self.defaults = _defaults(generation)
         self.pieces = [b""] * vocab_size
-        self.special = self.special_in_chat = frozenset[int]()
+        self.special: frozenset[int] = frozenset()
+        self.special_in_chat: frozenset[int] = frozenset()
         self._vocabulary = vocabulary = _load_vocabulary(folder / "tokenizer.json", vocab_size)
         self._chat: Chat | None = None
         eos = [*_listed(config.get("eos_token_id")), *_listed(generation.get("eos_token_id"))]
@@ -36,7 +37,8 @@ class ModelText:
             named = _named_tokens(tokenizer_config)
             eos.append(vocabulary.token_id(named.get("eos_token", "")))
             self.pieces, self.special = vocabulary.pieces, vocabulary.special
-            self.special_in_chat = self.special - {vocabulary.controls.get(name, -1) for name in MARKUP_TOKENS}
+            markup = {token for name, token in vocabulary.controls.items() if name in MARKUP_TOKENS}
+            self.special_in_chat = self.special - markup
             deepseek = config.get("model_type") == "deepseek_v32"
             template = choose_template(folder, settings, tokenizer_config, deepseek=deepseek)
             self._chat = Chat(template, vocabulary.escape, named) if template else None

@@ -45,7 +45,8 @@ class Vocabulary:
         spec |= {"normalizer": {"type": "Sequence", "normalizers": normalizers}, "truncation": None, "padding": None}
         self._tokenizer = Tokenizer.from_buffer(orjson.dumps(spec))
 
-        self.controls = {token["content"]: self._tokenizer.token_to_id(token["content"]) for token in controls}
+        ids = {token.content: id_ for id_, token in self._tokenizer.get_added_tokens_decoder().items()}
+        self.controls: dict[str, int] = {token["content"]: ids[token["content"]] for token in controls}
         self.special = frozenset(self.controls[token["content"]] for token in controls if token["special"])
         self.pieces = self._read_pieces(size)  # each id's bytes; empty where the model has more ids than names
         self._control_starts = _starts_of(list(self.controls))
