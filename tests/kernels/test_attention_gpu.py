@@ -31,6 +31,7 @@ CASES = {
     "flashinfer": ("flashinfer", {"heads": 20}),
     "flashinfer fp8-plain": ("flashinfer", {"kind": "fp8-plain"}),
     "flashmla": ("flashmla", {"heads": 16}),
+    "auto": ("auto", {"heads": 128}),
 }
 
 
@@ -77,7 +78,7 @@ def test_minus_one_may_stand_anywhere(case):
     spec, decode, prefill = case
     if not spec.top_k:
         pytest.skip("takes no slots")
-    for backend, step in (decode, make_step(spec, RAGGED)), (prefill, make_step(spec, [2100], [140], prefill=True)):
+    for backend, step in (decode, make_step(spec, RAGGED)), (prefill, make_step(spec, [2100], [260], prefill=True)):
         step = with_holes(step)
         check(spec, backend, step)
         assert not backend(*step)[0].any()
@@ -128,7 +129,8 @@ def test_our_kernel_keeps_its_precision_at_any_magnitude(spread):
     step.q[0] = 0
     step.q[-1] *= 4  # a few rows then take nearly all of the weight
     out, want = built(choose_decode, "baton", spec)(*step), expected(spec, step)
-    assert_agrees(out.double() / spread / 4, want.double() / spread / 4)
+    errors = (out - want).norm(dim=2) / want.norm(dim=2)
+    assert errors.max() < 0.004  # rounding to bf16 alone costs 0.0017
 
 
 def test_blocks_that_share_a_token_give_the_same_bits_every_time():

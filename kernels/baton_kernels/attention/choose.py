@@ -1,7 +1,10 @@
 """The attention back ends that a name stands for. Those that need Triton are imported only when a card is there."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import torch
 
 from baton_kernels.attention.flashinfer_hopper import FlashInferPaged, FlashInferRagged, FlashInferSparse
 from baton_kernels.attention.interface import PagedAttention, RaggedAttention
@@ -9,6 +12,8 @@ from baton_kernels.attention.reference import TorchAttention, TorchRagged
 from baton_kernels.attention.sdpa import SdpaRagged
 from baton_kernels.attention.support import require_card
 from baton_kernels.attention.trtllm import TrtllmRagged, TrtllmSparse
+from baton_kernels.batch import Batch
+from baton_kernels.layout import LayerCache
 from baton_kernels.spec import AttentionSpec, UnsupportedError
 from baton_kernels.workspace import Workspace
 
@@ -18,12 +23,34 @@ T = TypeVar("T")
 Build = Callable[[AttentionSpec, Workspace], T]
 
 
+class FlashMLALead(NamedTuple):
+    """Where FlashMLA overtakes our Hopper kernel, as `benchmarks/kernels.py` finds on an H100."""
+
+    heads: int  # with more than this many
+    tokens: int  # and at least this many in a decode step, or in a span, whose context it must first gather
+
+
+DECODE, PREFILL = FlashMLALead(heads=64, tokens=8), FlashMLALead(heads=32, tokens=256)
+
+
+class BySize:
+    """One back end for small steps and another for large ones."""
+
+    def __init__(self, small: PagedAttention, large: PagedAttention, tokens: int) -> None:
+        self.small, self.large, self.tokens = small, large, tokens
+        self.name = f"{small.name}, {large.name} from {tokens} tokens"
+
+    def __call__(self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None) -> torch.Tensor:
+        large = slots is not None and len(batch) >= self.tokens * max(1, len(batch.spans))
+        return (self.large if large else self.small)(q, cache, batch, slots)
+
+
 def choose_decode(name: str, spec: AttentionSpec, workspace: Workspace) -> PagedAttention:
-    return _first(_paged(name, spec, prefill=False), spec, workspace)
+    return _choose_paged(name, spec, workspace, DECODE)
 
 
 def choose_prefill(name: str, spec: AttentionSpec, workspace: Workspace) -> PagedAttention:
-    return _first(_paged(name, spec, prefill=True), spec, workspace)
+    return _choose_paged(name, spec, workspace, PREFILL)
 
 
 def choose_ragged(prefill_name: str, spec: AttentionSpec, workspace: Workspace) -> RaggedAttention:
@@ -43,29 +70,31 @@ def _wants_torch(name: str, spec: AttentionSpec) -> bool:
     return False
 
 
-def _paged(name: str, spec: AttentionSpec, prefill: bool) -> list[Build[PagedAttention]]:
-    """The candidates, fastest first."""
+def _choose_paged(name: str, spec: AttentionSpec, workspace: Workspace, lead: FlashMLALead) -> PagedAttention:
     if _wants_torch(name, spec):
-        return [TorchAttention]
+        return TorchAttention(spec, workspace)
     from baton_kernels.attention.flashmla import FlashMLADecode, FlashMLAPrefill
-    from baton_kernels.attention.hopper import HopperAttention
+    from baton_kernels.attention.hopper.backend import HopperAttention
     from baton_kernels.attention.portable import PortableAttention
 
+    flashmla = FlashMLAPrefill if lead is PREFILL else FlashMLADecode
     named: dict[str, list[Build[PagedAttention]]] = {
         "auto": [HopperAttention, FlashInferPaged, TrtllmSparse, PortableAttention],
         "baton": [HopperAttention, PortableAttention],
         "flashinfer": [FlashInferPaged if spec.layout.kind == "fp8-plain" else FlashInferSparse],
-        "flashmla": [FlashMLAPrefill if prefill else FlashMLADecode],
+        "flashmla": [flashmla],
         "trtllm": [TrtllmSparse],
     }
-    return named[name]
+    chosen = _first(named[name], spec, workspace)
+    if name == "auto" and (spec.heads > lead.heads or not isinstance(chosen, HopperAttention)):
+        with suppress(UnsupportedError):
+            return BySize(chosen, flashmla(spec, workspace), lead.tokens)
+    return chosen
 
 
 def _first(candidates: list[Build[T]], spec: AttentionSpec, workspace: Workspace) -> T:
     """The first that serves `spec`, or the refusal of the last."""
     for build in candidates[:-1]:
-        try:
+        with suppress(UnsupportedError):
             return build(spec, workspace)
-        except UnsupportedError:
-            continue
     return candidates[-1](spec, workspace)
