@@ -33,6 +33,7 @@ MAX_DEPTH = 64
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so it is not closed as they reuse it
 BACKLOG = 4096
 
+_CLIENT_LEFT = 499  # in the log only, as nginx has it
 _INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
 _CHARSETS = {"utf-8", "ascii", "iso8859-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be"}
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)  # it is written to logs and headers
@@ -80,12 +81,12 @@ class _Gate:
         given = headers.get("x-request-id", "")
         request_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(12)
         logs.request_id.set(request_id)
-        started = False
+        arrived, status = time.monotonic(), 0
 
         async def send_with_id(message: Message) -> None:
-            nonlocal started
+            nonlocal status
             if message["type"] == "http.response.start":
-                started = True
+                status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
@@ -98,9 +99,9 @@ class _Gate:
                 raise ApiError(503, "The server is shutting down.", code="draining")
             await self.app(scope, receive, send_with_id)
         except ClientDisconnect:
-            pass
+            status = _CLIENT_LEFT
         except Exception as error:
-            if started:
+            if status:
                 raise
             if not isinstance(error, ApiError):
                 log.exception("the request failed")
@@ -108,6 +109,8 @@ class _Gate:
             await error_response(error)(scope, receive, send_with_id)
         finally:
             self.traffic.active -= generates
+            if generates:
+                log.info("%.80r %d in %.3f s", scope["path"], status, time.monotonic() - arrived)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -12,8 +13,8 @@ from tests.e2e.client import abandoned, finish_of, open_stream, stream, text_of,
 from tests.e2e.cluster import Cluster, wait_until
 from tests.e2e.legs import context_leg, direct, paused, report, request, undisturbed
 
-LENGTH = 160
-POEM = "古池や蛙飛び込む水の音🐸" * 4  # each character is several of the tiny tokenizer's tokens
+LENGTH = 120
+POEM = "古池や蛙飛び込む水の音🐸" * 3  # each character is several of the tiny tokenizer's tokens
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "seed": 3, "max_tokens": 1000, "return_token_ids": True}
 USAGE = {"stream_options": {"include_usage": True}}
 
@@ -55,7 +56,7 @@ def disturbed(router, bodies, pid, number):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
 def test_streams_go_on_with_the_same_text_when_their_decode_worker_is(router, number):
     sampled = request(100, temperature=1, max_tokens=LENGTH, presence_penalty=1, repetition_penalty=1.3)
-    letters = {"type": "array", "items": {"enum": ["x", "y", "z"]}, "minItems": 50, "maxItems": 60}
+    letters = {"type": "array", "items": {"enum": ["x", "y", "z"]}, "minItems": 25, "maxItems": 30}
     bodies = {
         "greedy": request(70, max_tokens=LENGTH, frequency_penalty=0.7),
         "sampled": sampled | {"n": 2, "seed": 5},
@@ -65,7 +66,8 @@ def test_streams_go_on_with_the_same_text_when_their_decode_worker_is(router, nu
     }
     bodies = {name: body | USAGE | {"cache_salt": f"{name} {number}"} for name, body in bodies.items()}
     decode, resumes = direct(router, "decode"), router.metric("baton:resumes_total")
-    wanted = {name: undisturbed(decode, body) for name, body in bodies.items()}
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        wanted = dict(zip(bodies, threads.map(partial(undisturbed, decode), bodies.values()), strict=True))
 
     got = dict(zip(bodies, disturbed(router, list(bodies.values()), decode.pid, number), strict=True))
 

@@ -9,6 +9,7 @@ import pytest
 from baton_protocol import logs, web
 from baton_protocol.handoff import HANDOFF_FIELDS
 from tests.e2e.client import error_of, stream, text_of, whole
+from tests.e2e.cluster import wait_until
 from tests.server.stand_in import MODEL, expected_text
 
 BODY = json.dumps({"prompt": "héllo", "seed": 1, "stop": None, "extra": {"a": 1}}, ensure_ascii=False)
@@ -124,13 +125,14 @@ def test_browsers_may_call_only_from_the_origins_named(bench, allowed):
 def test_one_request_id_reaches_the_client_the_workers_and_the_log(bench, caplog):
     router, prefill, decode = bench.pair()
     logged = []
-    caplog.set_level(logging.INFO, "baton_server.router.relay")
+    caplog.set_level(logging.INFO, "baton_protocol")
     caplog.handler.addFilter(lambda _: logged.append(logs.request_id.get()) or True)
     decode.faults.append(("error", 0))
     response = router.http.post("/v1/completions", content=BODY, headers={"x-request-id": "mine-1"})
     assert response.headers["x-request-id"] == "mine-1"
     assert {request_id for request_id, _ in (*prefill.legs, *decode.legs)} == {"mine-1"}
-    assert logged == ["mine-1", "mine-1"]
+    wait_until(lambda: len(logged) >= 5, "a line for the request, each of its three legs, and the failure")
+    assert set(logged) == {"mine-1"}
     odd = router.http.get("/nowhere", headers={"x-request-id": "a] fake line"})
     assert odd.headers["x-request-id"].isalnum()
 

@@ -105,6 +105,7 @@ class Relay:
             outcome = "failed" if error.status >= 500 else "refused"
             if not self.transcript.events:
                 raise
+            log.warning("the stream ends in an error: %s", error.message)
             yield chunks.event(error.body)
         finally:
             self.shared.in_flight -= 1
@@ -112,7 +113,6 @@ class Relay:
             if outcome != "ok" or self.failed:  # else the decode worker took the lease
                 self._release()
             self.metrics.requests.labels(outcome).inc()
-            log.info("%s %s in %.3f s", self.path, outcome, time.monotonic() - self.arrived)
         if self.request.stream:
             yield chunks.DONE
 
