@@ -15,7 +15,7 @@ STEP_ARGUMENTS = ["positions", "sequences", "table", "table_stride"]
 
 
 @triton.jit
-def quantise(x):
+def quantise(x: tl.tensor) -> tl.tuple:
     """e4m3 values of `x` [rows, dim], and each row's scale: the power of two at or above amax / FP8_MAX."""
     amax = tl.maximum(tl.max(tl.abs(x), 1), MIN_SCALE * FP8_MAX)
     # FP8_MAX is 1.75 * 256, so a mantissa above 1.75 carries into the exponent.
@@ -25,7 +25,9 @@ def quantise(x):
 
 
 @triton.jit
-def rotate(x, cos_sin, position, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr):
+def rotate(
+    x: tl.tensor, cos_sin: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Rotate the first WIDTH values in each row of `x` [rows, dim]."""
     if WIDTH > 0:
         column = tl.arange(0, x.shape[1])[None, :]
@@ -41,7 +43,9 @@ def rotate(x, cos_sin, position, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr)
 
 
 @triton.jit
-def _load_normalised(row, column, weight, bias, eps, DIM: tl.constexpr):
+def _load_normalised(
+    row: tl.tensor, column: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: float, DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     inside = column < DIM
     x = tl.load(row + column, inside, 0.0).to(tl.float32)
     if bias is not None:
@@ -54,12 +58,12 @@ def _load_normalised(row, column, weight, bias, eps, DIM: tl.constexpr):
 
 
 @triton.jit
-def as_type(pointer, dtype: tl.constexpr):
+def as_type(pointer: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return pointer.to(tl.pointer_type(dtype))
 
 
 @triton.jit
-def _store_plain(out, x, mask, plain_scale):
+def _store_plain(out: tl.tensor, x: tl.tensor, mask: tl.tensor, plain_scale: float) -> None:
     if out.dtype.element_ty == tl.float8e4nv:
         x = tl.clamp(tl.div_rn(x, plain_scale), -FP8_MAX, FP8_MAX)
     tl.store(out, x.to(out.dtype.element_ty), mask)
@@ -67,10 +71,11 @@ def _store_plain(out, x, mask, plain_scale):
 
 @triton.jit(do_not_specialize=STEP_ARGUMENTS)
 def write_latents(
-    rows, row_stride, weight, bias, eps, cos_sin, positions, sequences, table, table_stride, pool, plain_scale,
-    LATENT: tl.constexpr, ROPE: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr, SCALED: tl.constexpr,
-    WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
-):  # fmt: skip
+    rows: tl.tensor, row_stride: int, weight: tl.tensor, bias: tl.tensor, eps: float, cos_sin: tl.tensor,
+    positions: tl.tensor, sequences: tl.tensor, table: tl.tensor, table_stride: int, pool: tl.tensor,
+    plain_scale: float, LATENT: tl.constexpr, ROPE: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr,
+    SCALED: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:  # fmt: skip
     GROUPS: tl.constexpr = (LATENT + SCALE_GROUP - 1) // SCALE_GROUP
     token = tl.program_id(0)
     position = tl.load(positions + token)
@@ -99,9 +104,10 @@ def write_latents(
 
 @triton.jit(do_not_specialize=STEP_ARGUMENTS)
 def write_keys(
-    keys, key_stride, weight, bias, eps, cos_sin, positions, sequences, table, table_stride, pool,
-    DIM: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
-):  # fmt: skip
+    keys: tl.tensor, key_stride: int, weight: tl.tensor, bias: tl.tensor, eps: float, cos_sin: tl.tensor,
+    positions: tl.tensor, sequences: tl.tensor, table: tl.tensor, table_stride: int, pool: tl.tensor, DIM: tl.constexpr,
+    ROW_BYTES: tl.constexpr, STORED: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0)
     position = tl.load(positions + token)
     if position < 0:
@@ -119,12 +125,12 @@ def write_keys(
     tl.store(out + offset * DIM + column, key.to(STORED), column < DIM)
 
 
-@triton.jit(do_not_specialize=["positions"])
+@triton.jit(do_not_specialize=STEP_ARGUMENTS)
 def rotate_heads(
-    x, x_stride, x_head_stride, out, out_stride, out_head_stride, cos_sin, positions,
-    weights, weight_stride, scaled_weights,
+    x: tl.tensor, x_stride: int, x_head_stride: int, out: tl.tensor, out_stride: int, out_head_stride: int,
+    cos_sin: tl.tensor, positions: tl.tensor, weights: tl.tensor, weight_stride: int, scaled_weights: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Rotate a block of one token's heads. An e4m3 `out` is quantised, and the scales go into the heads' `weights`."""
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK).to(tl.int64)
@@ -142,12 +148,12 @@ def rotate_heads(
     tl.store(out, values.to(out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=STEP_ARGUMENTS[2:])
+@triton.jit(do_not_specialize=STEP_ARGUMENTS)
 def gather(
-    pool, table, table_stride, spans, out, out_stride, plain_scale,
-    LATENT: tl.constexpr, ROPE: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr, SCALED: tl.constexpr,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
+    pool: tl.tensor, table: tl.tensor, table_stride: int, spans: tl.tensor, out: tl.tensor, out_stride: int,
+    plain_scale: float, LATENT: tl.constexpr, ROPE: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr,
+    SCALED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Upconvert BLOCK rows of one span. A row of `spans` is its sequence, its context and its first row of `out`."""
     GROUPS: tl.constexpr = (LATENT + SCALE_GROUP - 1) // SCALE_GROUP
     span = spans + 3 * tl.program_id(1)
@@ -173,11 +179,12 @@ def gather(
         tl.store(out + LATENT + place, key.to(out.dtype.element_ty), present)
 
 
-@triton.jit(do_not_specialize=range(15))
+@triton.jit(do_not_specialize=range(15))  # every argument
 def build_tables(
-    pages, page_stride, rows, scale, scale_layer, scale_pool, offset, offset_layer, offset_pool,
-    out, out_layer, out_pool, out_row, layers, blocks, POOLS: tl.constexpr, LAYERS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    pages: tl.tensor, page_stride: int, rows: tl.tensor, scale: tl.tensor, scale_layer: int, scale_pool: int,
+    offset: tl.tensor, offset_layer: int, offset_pool: int, out: tl.tensor, out_layer: int, out_pool: int, out_row: int,
+    layers: int, blocks: int, POOLS: tl.constexpr, LAYERS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Fill BLOCK entries of one sequence's tables in LAYERS layers."""
     sequence = tl.program_id(0)
     block = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]

@@ -1,7 +1,8 @@
 """Cutting a prefill step so that the indexer's keys and scores fit their buffers. Plain integers, no tensors."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from baton_kernels.batch import Span
@@ -10,7 +11,8 @@ SCORE_BYTES = 4
 ROW_ALIGNMENT = 256  # kernels write a row of scores in whole blocks of keys
 
 
-class Tile(NamedTuple):
+@dataclass(frozen=True)
+class Tile:
     """Consecutive query rows whose scores are held at one time, as float32 [count, width]."""
 
     start: int  # counted from the first token of the first span

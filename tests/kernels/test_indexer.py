@@ -1,0 +1,234 @@
+"""One body for the twin and the GPU kernels. Small whole numbers make every score exact, so results must be equal."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from baton_kernels.batch import Batch, Span
+from baton_kernels.cache.interface import Rope
+from baton_kernels.cache.reference import FP8, split_key_pages
+from baton_kernels.indexer.choose import choose_indexer
+from baton_kernels.indexer.reference import TorchIndexer
+from baton_kernels.layout import PAGE_SIZE, CacheLayout, LayerCache
+from baton_kernels.spec import AttentionSpec, Limits, UnsupportedError
+from baton_kernels.workspace import Workspace
+
+gpu = pytest.mark.gpu
+
+
+@dataclass(frozen=True)
+class Shape:
+    device: str
+    heads: int
+    dim: int
+    top_k: int
+    kind: str = "fp8"
+    dtype: torch.dtype = torch.bfloat16
+
+    def spec(self, logits_bytes=32 << 20):
+        layout = CacheLayout(self.kind, self.dtype, 32, 16, self.dim)
+        limits = Limits(tokens=4096, sequences=512, context=163840, logits_bytes=logits_bytes)
+        return AttentionSpec(torch.device(self.device), layout, limits, 8, 1.0, 48, 32, self.top_k, self.heads)
+
+    def indexer(self, *budget, backend=choose_indexer):
+        workspace = Workspace(torch.device(self.device))
+        indexer = backend(self.spec(*budget), workspace)
+        workspace.lock()
+        return indexer
+
+
+V32 = Shape("cuda", 64, 128, 2048)
+ON_CPU = Shape("cpu", 16, 32, 16)
+MAIN = [pytest.param(ON_CPU, id="twin"), pytest.param(V32, id="v32", marks=gpu)]
+SHAPES = [
+    *MAIN,
+    pytest.param(replace(ON_CPU, kind="unquantized", dtype=torch.float32), id="twin-float32"),
+    pytest.param(Shape("cuda", 32, 128, 2048, "fp8-plain"), id="glm", marks=gpu),
+    pytest.param(Shape("cuda", 64, 128, 3001), id="odd-top-k", marks=gpu),
+    pytest.param(Shape("cuda", 9, 192, 2048), id="adapter", marks=gpu),
+    pytest.param(Shape("cuda", 64, 128, 2048, "unquantized"), id="bfloat16", marks=gpu),
+    pytest.param(Shape("cuda", 16, 32, 16, "unquantized", torch.float32), id="tiny", marks=gpu),
+]
+
+
+class World:
+    """Sequences in shuffled pages, with NaN in every byte that they do not use."""
+
+    def __init__(self, shape, contexts, spread=2, first_page=0):
+        torch.manual_seed(0)
+        self.shape, self.device = shape, shape.device
+        blocks = [-(-context // PAGE_SIZE) for context in contexts]
+        layout = shape.spec().layout
+        size = (first_page + sum(blocks), PAGE_SIZE * layout.index_row_bytes)
+        pool = torch.full(size, 0xFF, dtype=torch.uint8, device=self.device)
+        tables = torch.full((2, len(contexts), max(blocks) + 1), -1, dtype=torch.int32, device=self.device)
+        for table in tables:
+            for row, pages in zip(table, torch.randperm(sum(blocks)).split(blocks), strict=True):
+                row[: len(pages)] = first_page + pages
+        self.cache = LayerCache(layout, pool[:0], tables[0], pool, tables[1])
+        self.keys = [self.whole(-spread, spread, context, shape.dim) for context in contexts]
+        for sequence, keys in enumerate(self.keys):
+            self.store(sequence, keys, 2 ** self.whole(0, min(spread, 1), len(keys), 1))
+
+    def whole(self, low, high, *size):
+        return torch.randint(low, high + 1, size, device=self.device).float()
+
+    def store(self, sequence, values, scales):
+        self.keys[sequence] = values * scales
+        position = torch.arange(len(values), device=self.device)
+        place = self.cache.key_table[sequence, position // PAGE_SIZE], position % PAGE_SIZE
+        if self.shape.kind == "unquantized":
+            stored = self.cache.keys.view(self.shape.dtype).unflatten(1, (PAGE_SIZE, -1))
+            stored[place] = self.keys[sequence].to(self.shape.dtype)
+        else:
+            stored_values, stored_scales = split_key_pages(self.cache.keys, self.cache.layout)
+            stored_values[place], stored_scales[place] = values.to(FP8).view(torch.uint8), scales
+
+    def queries(self, count, weights=(-9, 9)):
+        q = self.whole(-2, 2, count, self.shape.heads, self.shape.dim)
+        dtype = self.shape.dtype if self.shape.kind == "unquantized" else FP8
+        return q.to(dtype), self.whole(*weights, count, self.shape.heads)
+
+    def decode(self, tokens):
+        sequences, positions = torch.tensor(tokens, dtype=torch.int32, device=self.device).view(-1, 2).T.contiguous()
+        return Batch(positions, sequences, 163840 if self.device == "cuda" else max(map(len, self.keys)))
+
+    def prefill(self, *spans):
+        tokens = [(span.sequence, at) for span in spans for at in range(span.context - span.count, span.context)]
+        return replace(self.decode(tokens), spans=spans)
+
+    def expected(self, q, weights, batch):
+        out = torch.full((len(batch), self.shape.top_k), -1, dtype=torch.int32, device=self.device)
+        for row, (sequence, position) in enumerate(
+            zip(batch.sequences.tolist(), batch.positions.tolist(), strict=True)
+        ):
+            scores = (self.keys[sequence][: position + 1] @ q[row].float().T).relu() @ weights[row] + 0.0
+            best = scores.sort(descending=True, stable=True).indices[: self.shape.top_k].sort().values
+            out[row, : len(best)] = self.cache.latent_table[sequence, best // PAGE_SIZE] * PAGE_SIZE + best % PAGE_SIZE
+        return out
+
+    def check(self, batch, queries=None):
+        q, weights = queries or self.queries(len(batch))
+        found = self.shape.indexer().select(q, weights, self.cache, batch)
+        torch.testing.assert_close(found, self.expected(q, weights, batch), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_decode_selects_the_best_tokens_at_every_length(shape):
+    k = shape.top_k
+    contexts = [1, k - 1, k, k + 1, 3 * k + 7, 16384, 16385, 33 * k - 5, 131072, 163840]
+    tokens = [(sequence, context - 1) for sequence, context in enumerate(contexts)]
+    world = World(shape, contexts)
+    world.check(world.decode([*tokens, (0, -1), (9, 50 * k), (9, 50 * k + 1)]))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_chunking_of_a_prefill_selects_the_same_tokens(shape):
+    k = shape.top_k
+    spans = Span(2, 13, k + 6), Span(0, 1, 5 * k), Span(3, 2, 2), Span(1, 70, 12 * k + 3), Span(4, 3, 40 * k)
+    world = World(shape, [span.context for span in sorted(spans)])
+    batch = world.prefill(*spans)
+    q, weights = world.queries(len(batch))
+    expected = world.expected(q, weights, batch)
+    for budget in 1, 400 * k, 32 << 20:
+        assert torch.equal(shape.indexer(budget).select(q, weights, world.cache, batch), expected)
+
+
+@pytest.mark.parametrize("shape", MAIN)
+@pytest.mark.parametrize("scores", ["zero", "negative", "three values", "rising", "falling", "huge range"])
+def test_selection_is_exact_and_ties_go_to_the_earlier_token(shape, scores):
+    contexts = [5 * shape.top_k + 1, 70 * shape.top_k + 9]
+    world = World(shape, contexts, spread=0 if scores == "zero" else 1)
+    for sequence, context in enumerate(contexts):
+        ramp = torch.arange(1.0, context + 1, device=shape.device)[:, None]
+        scales = {
+            "three values": world.whole(1, 3, context, 1),
+            "rising": ramp,
+            "falling": ramp.flip(0),
+            "huge range": 2 ** world.whole(-90, 90, context, 1),
+        }
+        if scores in scales:
+            world.store(sequence, torch.eye(shape.dim, device=shape.device)[0].expand(context, -1), scales[scores])
+    for batch in world.decode(list(enumerate(n - 1 for n in contexts))), world.prefill(Span(1, 6, contexts[1])):
+        q, weights = world.queries(len(batch), (-1, 0) if scores == "negative" else (-1, 1))
+        world.check(batch, (q, weights))
+
+
+@pytest.mark.parametrize("shape", MAIN)
+def test_large_and_empty_decode_batches(shape):
+    world = World(shape, [shape.top_k + 300])
+    world.check(world.decode([(0, shape.top_k + row) for row in range(300)]))
+    world.check(world.decode([]))
+
+
+@pytest.mark.parametrize("shape", MAIN)
+def test_scratch_stays_within_the_logits_budget_at_the_longest_context(shape):
+    workspace = Workspace(torch.device(shape.device))
+    choose_indexer(shape.spec(512 << 20), workspace)
+    assert 0 < workspace.size <= 512 << 20
+
+
+@gpu
+def test_nan_scores_still_give_distinct_tokens_of_the_context():
+    world = World(V32, [5000, 50000])
+    q, weights = world.queries(2)
+    slots = V32.indexer().select(q, weights * torch.nan, world.cache, world.decode([(0, 4999), (1, 49999)]))
+    for row, table in zip(slots, world.cache.latent_table, strict=True):
+        assert len(row.unique()) == V32.top_k and row.min() >= 0 and torch.isin(row // PAGE_SIZE, table).all()
+
+
+@gpu
+@pytest.mark.parametrize("shape", [V32, Shape("cuda", 9, 192, 2048)], ids=["v32", "adapter"])
+def test_pages_past_four_gigabytes(shape):
+    world = World(shape, [30000], first_page=(1 << 32) // (PAGE_SIZE * shape.dim))
+    world.check(world.decode([(0, 29999)]))
+    world.check(world.prefill(Span(0, 5, 30000)))
+
+
+@gpu
+def test_a_graph_captured_on_padding_replays_with_new_lengths():
+    world, indexer = World(V32, [40000, 9000, 100]), V32.indexer()
+    batch, (q, weights) = world.decode([(0, -1)] * 3), world.queries(3)
+    indexer.select(q, weights, world.cache, batch)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = indexer.select(q, weights, world.cache, batch)
+    for tokens in [(0, 39999), (1, 8999), (2, 99)], [(1, 2048), (0, -1), (0, 25000)]:
+        step = world.decode(tokens)
+        batch.positions.copy_(step.positions)
+        batch.sequences.copy_(step.sequences)
+        graph.replay()
+        assert torch.equal(out, world.expected(q, weights, step))
+
+
+@gpu
+def test_real_valued_scores_differ_from_float32_only_at_the_threshold():
+    world = World(V32, [60000])
+    values, scales = torch.randn(60000, 128, device="cuda"), torch.rand(60000, 1, device="cuda") + 0.5
+    world.store(0, values.to(FP8).float(), scales)
+    q, weights = torch.randn(8, 64, 128, device="cuda").to(FP8), torch.randn(8, 64, device="cuda")
+    for batch in world.prefill(Span(0, 8, 60000)), world.decode([(0, 7000 * row + 3000) for row in range(8)]):
+        found = V32.indexer().select(q, weights, world.cache, batch)
+        for ours, expected in zip(found, world.expected(q, weights, batch), strict=True):
+            assert torch.isin(expected, ours).sum() >= V32.top_k - 4
+
+
+@gpu
+@pytest.mark.parametrize("shape", [V32, Shape("cuda", 9, 192, 2048), Shape("cuda", 16, 32, 16, "unquantized")])
+@pytest.mark.parametrize("interleaved", [False, True, None])
+def test_prepare_gives_the_twins_bytes(shape, interleaved):
+    world = World(shape, [50])
+    batch = world.decode([(0, 49), (0, -1), (0, 3)])
+    q = torch.randn(3, shape.heads, shape.dim + 16, device="cuda").to(shape.dtype)[..., : shape.dim]
+    q[0, 1] = 0
+    weights = torch.randn(3, 80, device="cuda").to(shape.dtype)[:, : shape.heads]
+    rope = None if interleaved is None else Rope(torch.randn(50, shape.dim // 2, device="cuda"), interleaved)
+    found = shape.indexer().prepare(q, weights, rope, batch)
+    for ours, twins in zip(found, shape.indexer(backend=TorchIndexer).prepare(q, weights, rope, batch), strict=True):
+        assert ours.dtype == twins.dtype and torch.equal(ours.float(), twins.float())
+
+
+@gpu
+def test_a_top_k_beyond_the_kernel_is_refused_by_name():
+    with pytest.raises(UnsupportedError, match="not 8192"):
+        replace(V32, top_k=8192).indexer()
