@@ -2,7 +2,7 @@
 
     python -m benchmarks.model_loop [--json FILE] [--profile]
 
-Weights are random. The default model is a slice of DeepSeek-V3.2 at its true width, which takes 30 GB of GPU memory.
+Weights are random. The default model is a slice of DeepSeek-V3.2 at its true width, which has 27 GB of them.
 """
 
 import argparse
@@ -80,12 +80,13 @@ def slice_config(layers: int = 3, dense_layers: int = 1) -> dict[str, Any]:
 class BareModel:
     """A model over a cache of its own. The prompt has the first pages, and the decoded sequences the others."""
 
-    def __init__(self, config: ModelConfig, batch: int, context: int, prompt: int, device: torch.device) -> None:
+    def __init__(self, config: ModelConfig, batch: int, context: int, prompt: int, backend: str) -> None:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.config, self.batch, self.context, self.prompt, self.device = config, batch, context, prompt, device
         self.layout = cache_layout(config, "fp8", torch.bfloat16 if device.type == "cuda" else torch.float32, device)
         self.limits = Limits(GPU.prompt_tokens, batch, max(prompt, context + DECODE_STEPS), LOGITS_BYTES)
         workspace = Workspace(device)
-        model = load_model(config, None, LoadOptions(device, self.layout, self.limits, workspace))
+        model = load_model(config, None, LoadOptions(device, self.layout, self.limits, workspace, backend, backend))
         assert isinstance(model, Transformer)
         workspace.lock()
         self.model, self.sampler = model, choose_sampler(device)
@@ -201,10 +202,15 @@ def _print_profile(title: str, run: Callable[[], object]) -> None:
 
 @torch.inference_mode()
 def measure(
-    config: ModelConfig, batch: int = 32, context: int = 8192, prompt: int = 32768, profile: bool = False
+    config: ModelConfig,
+    batch: int = 32,
+    context: int = 8192,
+    prompt: int = 32768,
+    backend: str = "auto",
+    profile: bool = False,
 ) -> Figures:
     torch.manual_seed(0)
-    bare = BareModel(config, batch, context, prompt, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    bare = BareModel(config, batch, context, prompt, backend)
     return bare.prefill(profile) | bare.decode(profile) | {"backends": bare.model.backends}
 
 
@@ -215,6 +221,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32, help="sequences that are decoded")
     parser.add_argument("--context", type=int, default=8192, help="of each of them")
     parser.add_argument("--prefill-tokens", type=int, default=32768)
+    parser.add_argument("--backend", default="auto", help="of attention; baton uses no other library's sparse kernels")
     parser.add_argument("--profile", action="store_true", help="print the GPU's time by kernel")
     parser.add_argument("--json", type=Path, help="write the figures here too")
     args = parser.parse_args()
@@ -226,12 +233,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(slice_config(args.layers)))
             config = ModelConfig.read(args.model or Path(folder))
-        figures = json.dumps(measure(config, args.batch, args.context, args.prefill_tokens, args.profile), indent=1)
+        figures = measure(config, args.batch, args.context, args.prefill_tokens, args.backend, args.profile)
     except StartupError as error:
         parser.error(str(error))
-    print(figures)
+    print(text := json.dumps(figures, indent=1))
     if args.json:
-        args.json.write_text(figures)
+        args.json.write_text(text)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ from baton_kernels.dense.interface import Experts, Routing, Weight
 from baton_kernels.dense.routing import Schedule, route, schedule
 from baton_kernels.dense.rowwise import Rows
 
-WIDE_EXPERT_ROWS = 32  # an expert's average, beyond which the wide product is the faster
+# The wide product takes over beyond this average of rows an expert, or with work for this share of the card.
+WIDE_EXPERT_ROWS = 16
+WIDE_SHARE = 0.25
 
 
 def _rows_for(weight: Weight, rows: int, like: torch.Tensor) -> Rows:
@@ -53,9 +55,9 @@ class TritonDense:
     def experts(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: Experts) -> torch.Tensor:
         if not len(x):
             return torch.empty_like(x)
-        gate_up, down, first = experts
+        gate_up, down, first, ranks = experts
         count = len(down.values)
-        average = ids.numel() / count
+        average = ids.numel() / (count * ranks)
         if self._hopper and average > WIDE_EXPERT_ROWS and wide.serves(gate_up, x.dtype) and wide.serves(down, x.dtype):
             plan = schedule(ids, first, count, wide.TILE_ROWS, align=wide.GROUP_ROWS)
         else:
@@ -67,7 +69,8 @@ class TritonDense:
         if plan:
             return plan.tile == wide.TILE_ROWS
         rows = len(x.values)
-        busy = rows > narrow.ROW_TILES[-1] and 2 * wide.count_work(rows, len(weight.values)) >= self._multiprocessors
+        share = wide.count_work(rows, len(weight.values)) / self._multiprocessors
+        busy = rows > narrow.ROW_TILES[-1] and share > WIDE_SHARE
         return self._hopper and busy and wide.serves(weight, dtype)
 
     def _product(self, x: Rows, weight: Weight, dtype: torch.dtype, plan: Schedule | None = None) -> torch.Tensor:

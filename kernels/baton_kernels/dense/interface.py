@@ -35,6 +35,7 @@ class Experts(NamedTuple):
     gate_up: Weight  # [experts, 2 * width, hidden]: the gate's rows, then the up projection's
     down: Weight  # [experts, hidden, width]
     first: int  # the model's number for the first of them
+    ranks: int = 1  # that share the layer's experts
 
 
 class DenseOps(Protocol):

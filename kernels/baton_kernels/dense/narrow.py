@@ -24,9 +24,10 @@ def row_tile(rows: float) -> int:
 
 @triton.jit(do_not_specialize=["rows", "steps"])
 def _narrow_product(
-    x, x_scales, w, w_scales, out, table, partials, counters, rows, width, depth, pitch, steps,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, w_scales: tl.tensor, out: tl.tensor, table: tl.tensor,
+    partials: tl.tensor, counters: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor, pitch: tl.tensor,
+    steps: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
     work, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     column_tiles = tl.cdiv(width, COLUMNS)
     if work >= count_tiles(table, rows, ROWS) * column_tiles:

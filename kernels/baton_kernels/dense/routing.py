@@ -24,10 +24,10 @@ class Schedule(NamedTuple):
 
 @triton.jit
 def _route(
-    logits, bias, ids, weights, scale,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, GROUP_TOP: tl.constexpr, TOP_K: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALISE: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, bias: tl.tensor, ids: tl.tensor, weights: tl.tensor, scale: tl.tensor, GROUPS: tl.constexpr,
+    SIZE: tl.constexpr, KEPT: tl.constexpr, GROUP_TOP: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr,
+    NORMALISE: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0)
     group = tl.arange(0, triton.next_power_of_2(GROUPS))
     member = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
@@ -79,8 +79,9 @@ def route(logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing) -> 
 
 @triton.jit(do_not_specialize=["pairs", "first", "tile", "align"])
 def _schedule(
-    ids, places, table, pairs, first, tile, align, EXPERTS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr
-):
+    ids: tl.tensor, places: tl.tensor, table: tl.tensor, pairs: tl.tensor, first: tl.tensor, tile: tl.tensor,
+    align: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """One block for each expert. Each counts all the pairs for itself, which spares a launch."""
     expert = tl.program_id(0)
     lane = tl.arange(0, BLOCK)
@@ -125,12 +126,12 @@ def schedule(ids: torch.Tensor, first: int, experts: int, tile: int, align: int)
 
 
 @triton.jit
-def count_tiles(table, rows, TILE: tl.constexpr):
+def count_tiles(table: tl.tensor, rows: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     return (rows + TILE - 1) // TILE if table is None else tl.load(table)
 
 
 @triton.jit
-def locate(work, table, rows, column_tiles, TILE: tl.constexpr):
+def locate(work: tl.tensor, table: tl.tensor, rows: tl.tensor, column_tiles: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """A piece of work's expert, first row, end of rows and column tile.
 
     Consecutive pieces take one weight tile through a band of rows, an expert's or a fixed number, so that they run

@@ -36,25 +36,23 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def swiglu(gate, up):
-    return gate * up / (1 + tl.exp(-gate))
-
-
-@triton.jit
-def group_scale(largest):
+def group_scale(largest: tl.tensor) -> tl.tensor:
     """The multiplier of a group of values, given the largest magnitude among them. An all-zero group gets one too."""
     return tl.maximum(largest, 1e-20) * (1 / LARGEST)
 
 
 @triton.jit
-def _prepare(x, values, scales, places, stride, width, pitch, GATED: tl.constexpr, COPIES: tl.constexpr, GROUPS: tl.constexpr):
+def _prepare(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, places: tl.tensor, stride: tl.tensor, width: tl.tensor,
+    pitch: tl.tensor, GATED: tl.constexpr, COPIES: tl.constexpr, GROUPS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside = column < width
     y = tl.load(x + row * stride + column, inside, 0.0).to(tl.float32)
     if GATED:
-        y = swiglu(y, tl.load(x + row * stride + width + column, inside, 0.0).to(tl.float32))
+        y *= tl.sigmoid(y) * tl.load(x + row * stride + width + column, inside, 0.0).to(tl.float32)
     if scales is not None:
         scale = group_scale(tl.max(tl.abs(y), 1))
         y *= (1 / scale)[:, None]
@@ -80,7 +78,10 @@ def prepare(x: torch.Tensor, out: Rows, places: torch.Tensor | None = None, gate
 
 
 @triton.jit
-def _rms_norm(x, residual, weight, out, x_stride, residual_stride, width, eps, BLOCK: tl.constexpr):
+def _rms_norm(
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, x_stride: tl.tensor,
+    residual_stride: tl.tensor, width: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     inside = column < width
@@ -103,7 +104,10 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.
 
 
 @triton.jit
-def _combine(y, places, weights, out, width, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+def _combine(
+    y: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor, width: tl.tensor, TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)

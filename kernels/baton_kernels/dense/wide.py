@@ -3,23 +3,26 @@
 A block stays on its multiprocessor and takes tiles of 128 rows by two weight blocks. One warp feeds a ring of
 shared-memory stages, and two warp groups take 64 rows each. Every 128 values of depth have scales of their own, so a
 group must stop to fold each partial product into its total, and meanwhile the other group has the tensor cores.
+
+Blocks draw their tiles from one counter. Tiles that share weights then start together, and find them in L2.
 """
 
 import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import shared_memory_descriptor as Shared
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Tiles
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
 from baton_kernels.dense.routing import Schedule, count_tiles, locate
-from baton_kernels.dense.rowwise import GROUP, Rows, group_scale, swiglu
+from baton_kernels.dense.rowwise import GROUP, Rows, group_scale
 
 GROUP_ROWS = 64  # of one warp group, which stores all of them: an expert's rows must start at a multiple
 TILE_ROWS = 2 * GROUP_ROWS
-TILED = False
 
 STAGES = gl.constexpr(4)  # a power of two
 HALF = gl.constexpr(GROUP_ROWS)
@@ -32,7 +35,7 @@ FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def _blocks(column_tile, width, GATED: gl.constexpr):
+def _blocks(column_tile: gl.tensor, width: gl.tensor, GATED: gl.constexpr) -> gl.tuple:
     """A tile's two weight blocks: neighbours, or one of the gate and the same one of the up projection."""
     if GATED:
         return column_tile, column_tile + width // (2 * GROUP)
@@ -41,18 +44,44 @@ def _blocks(column_tile, width, GATED: gl.constexpr):
 
 
 @gluon.jit
-def _feed(x, x_scales, w, w_scales, ring, shape, table, GATED: gl.constexpr, TILED: gl.constexpr):
-    x_tiles, w_tiles, row_scales, block_scales, full, empty = ring
+def _await(barriers: Shared, turn: gl.tensor) -> None:
+    mbarrier.wait(barriers.index(turn & (STAGES - 1)), (turn & STAGES) // STAGES)
+
+
+@gluon.jit
+def _announce(works: Shared, empty: Shared, turn: gl.tensor, work: gl.tensor) -> None:
+    """The number of a piece of work travels with its first stage."""
+    _await(empty, turn + STAGES)
+    works.index(turn & (STAGES - 1)).store(gl.full([1], work, gl.int32, ONE_EACH))
+    gl.thread_barrier()
+
+
+@gluon.jit
+def _next_work(works: Shared, full: Shared, turn: gl.tensor) -> gl.tensor:
+    _await(full, turn)
+    work = gl.max(works.index(turn & (STAGES - 1)).load(BY_ROW), 0)
+    # The shuffle tells the assembler that a warp's threads agree, so that addresses stay in uniform registers.
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [work], gl.int32, False, 1)
+
+
+@gluon.jit
+def _feed(
+    x: Tiles, x_scales: gl.tensor, w: Tiles, w_scales: gl.tensor, counter: gl.tensor, ring: gl.tuple, shape: gl.tuple,
+    table: gl.tensor, GATED: gl.constexpr,
+) -> None:  # fmt: skip
+    x_tiles, w_tiles, row_scales, block_scales, works, full, empty = ring
     rows, width, steps, pitch = shape
     column_tiles = gl.cdiv(width, 2 * GROUP)
-    turn = 0
-    for work in range(gl.program_id(0), count_tiles(table, rows, TILE) * column_tiles, gl.num_programs(0)):
+    end = count_tiles(table, rows, TILE) * column_tiles
+    work, turn = gl.program_id(0), 0
+    while work < end:
         expert, row, end_row, column_tile = locate(work, table, rows, column_tiles, TILE)
         left, right = _blocks(column_tile, width, GATED)
         both = row + HALF < end_row
+        _announce(works, empty, turn, work)
         for step in range(steps):
-            stage = turn & (STAGES - 1)
             _await(empty, turn + STAGES)  # the lap before; a fresh barrier counts as having passed it
+            stage = turn & (STAGES - 1)
             landed, at = full.index(stage), step * GROUP
             source = x_scales + gl.multiple_of(step * pitch + row, 4) + gl.arange(0, TILE, FOUR_EACH)
             async_copy.async_copy_global_to_shared(row_scales.index(stage), source)
@@ -62,25 +91,19 @@ def _feed(x, x_scales, w, w_scales, ring, shape, table, GATED: gl.constexpr, TIL
             async_copy.mbarrier_arrive(landed)
             mbarrier.expect(landed, (TILE + 2 * GROUP) * GROUP, pred=both)
             mbarrier.expect(landed, (HALF + 2 * GROUP) * GROUP, pred=not both)
-            for side in gl.static_range(2):
-                block = left if side == 0 else right
-                if TILED:
-                    corner = [((expert * gl.cdiv(width, GROUP) + block) * steps + step) * GROUP, 0]
-                else:
-                    corner = [expert * width + block * GROUP, at]
-                tma.async_copy_global_to_shared(w, corner, landed, w_tiles.index(2 * stage + side))
+            top = expert * width
+            tma.async_copy_global_to_shared(w, [top + left * GROUP, at], landed, w_tiles.index(2 * stage))
+            tma.async_copy_global_to_shared(w, [top + right * GROUP, at], landed, w_tiles.index(2 * stage + 1))
             tma.async_copy_global_to_shared(x, [row, at], landed, x_tiles.index(2 * stage))
             tma.async_copy_global_to_shared(x, [row + HALF, at], landed, x_tiles.index(2 * stage + 1), pred=both)
             turn += 1
+        work = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+    _announce(works, empty, turn, -1)
+    mbarrier.arrive(full.index(turn & (STAGES - 1)))
 
 
 @gluon.jit
-def _await(barriers, turn):
-    mbarrier.wait(barriers.index(turn & (STAGES - 1)), (turn & STAGES) // STAGES)
-
-
-@gluon.jit
-def _release(empty, turn, wanted):
+def _release(empty: Shared, turn: gl.tensor, wanted: gl.tensor) -> None:
     """One thread arrives for the whole group."""
     gl.thread_barrier()
     mbarrier.arrive(empty.index(turn & (STAGES - 1)), pred=wanted)
@@ -88,12 +111,12 @@ def _release(empty, turn, wanted):
 
 
 @gluon.jit
-def _multiply(x_tile, w_tile, part):
+def _multiply(x_tile: Shared, w_tile: Shared, part: gl.tensor) -> gl.tensor:
     return hopper.warpgroup_mma(x_tile, w_tile.permute((1, 0)), part, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _fold(total, pending, scale):
+def _fold(total: gl.tensor, pending: gl.tensor, scale: gl.tensor) -> gl.tuple:
     """Impure, or the compiler moves it past the next product and keeps two partial products in registers."""
     part = hopper.warpgroup_mma_wait(0, deps=[pending])
     operands = [part, scale[:, None], total]
@@ -101,7 +124,38 @@ def _fold(total, pending, scale):
 
 
 @gluon.jit
-def _store(out, staging, values, row, column):
+def _accumulate(ring: gl.tuple, turn: gl.tensor, steps: gl.tensor, SIDE: gl.constexpr) -> gl.tuple:
+    """The group's rows times both weight blocks. Everything but the folds is done while a product is in flight."""
+    x_tiles, w_tiles, row_scales, block_scales, _, full, empty = ring
+    first = gl.zeros([HALF, GROUP], gl.float32, MMA)
+    second = gl.zeros([HALF, GROUP], gl.float32, MMA)
+    part = gl.zeros([HALF, GROUP], gl.float32, MMA)
+    for step in range(steps):
+        stage, ahead = (turn + step) & (STAGES - 1), turn + min(step + 1, steps - 1)
+        x_tile = x_tiles.index(2 * stage + SIDE)
+        pending = _multiply(x_tile, w_tiles.index(2 * stage), part)
+        row_scale = row_scales.index(stage).slice(SIDE * HALF, HALF).load(BY_ROW)
+        first_scale = row_scale * block_scales.index(2 * stage).load(BY_ROW)
+        second_scale = row_scale * block_scales.index(2 * stage + 1).load(BY_ROW)
+        _release(empty, turn + step - 1, step > 0)
+        first, part = _fold(first, pending, first_scale)
+        pending = _multiply(x_tile, w_tiles.index(2 * stage + 1), part)
+        _await(full, ahead)
+        second, part = _fold(second, pending, second_scale)
+    _release(empty, turn + steps - 1, True)
+    return first, second
+
+
+@gluon.jit
+def _swiglu(gate: gl.tensor, up: gl.tensor) -> gl.tensor:
+    """Through the card's rough tanh, whose error is far below fp8's."""
+    half = 0.5 * gate
+    tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], gl.float32, True, 1)
+    return (half * tanh + half) * up
+
+
+@gluon.jit
+def _store(out: Tiles, staging: Shared, values: gl.tensor, row: gl.tensor, column: gl.tensor) -> None:
     tma.store_wait(0)
     gl.thread_barrier()
     staging.store(values.to(out.dtype))
@@ -111,40 +165,26 @@ def _store(out, staging, values, row, column):
 
 
 @gluon.jit
-def _compute(out, out_scales, staging, ring, shape, table, GATED: gl.constexpr, SIDE: gl.constexpr):
-    x_tiles, w_tiles, row_scales, block_scales, full, empty = ring
+def _compute(
+    out: Tiles, out_scales: gl.tensor, staging: Shared, ring: gl.tuple, shape: gl.tuple, table: gl.tensor,
+    GATED: gl.constexpr, SIDE: gl.constexpr,
+) -> None:  # fmt: skip
+    works, full, empty = ring[4], ring[5], ring[6]
     rows, width, steps, pitch = shape
-    column_tiles = gl.cdiv(width, 2 * GROUP)
     turn = 0
-    for work in range(gl.program_id(0), count_tiles(table, rows, TILE) * column_tiles, gl.num_programs(0)):
-        expert, row, end_row, column_tile = locate(work, table, rows, column_tiles, TILE)
+    work = _next_work(works, full, turn)
+    while work >= 0:
+        _, row, end_row, column_tile = locate(work, table, rows, gl.cdiv(width, 2 * GROUP), TILE)
         row += SIDE * HALF
         if row >= end_row:
             for idle in range(turn, turn + steps):
                 _await(full, idle)
                 _release(empty, idle, True)
         else:
+            first, second = _accumulate(ring, turn, steps, SIDE)
             left, right = _blocks(column_tile, width, GATED)
-            first = gl.zeros([HALF, GROUP], gl.float32, MMA)
-            second = gl.zeros([HALF, GROUP], gl.float32, MMA)
-            part = gl.zeros([HALF, GROUP], gl.float32, MMA)
-            _await(full, turn)
-            # Everything but the folds is done while a product is in flight.
-            for step in range(steps):
-                stage = (turn + step) & (STAGES - 1)
-                x_tile = x_tiles.index(2 * stage + SIDE)
-                pending = _multiply(x_tile, w_tiles.index(2 * stage), part)
-                row_scale = row_scales.index(stage).slice(SIDE * HALF, HALF).load(BY_ROW)
-                first_scale = row_scale * block_scales.index(2 * stage).load(BY_ROW)
-                second_scale = row_scale * block_scales.index(2 * stage + 1).load(BY_ROW)
-                _release(empty, turn + step - 1, step > 0)
-                first, part = _fold(first, pending, first_scale)
-                pending = _multiply(x_tile, w_tiles.index(2 * stage + 1), part)
-                _await(full, turn + min(step + 1, steps - 1))
-                second, part = _fold(second, pending, second_scale)
-            _release(empty, turn + steps - 1, True)
             if GATED:
-                hidden = swiglu(first, second)
+                hidden = _swiglu(first, second)
                 scale = group_scale(gl.max(gl.abs(hidden), 1))
                 gl.store(out_scales + column_tile * pitch + row + gl.arange(0, HALF, BY_ROW), scale)
                 _store(out, staging.index(SIDE), hidden * (1 / scale)[:, None], row, left * GROUP)
@@ -152,34 +192,36 @@ def _compute(out, out_scales, staging, ring, shape, table, GATED: gl.constexpr, 
                 _store(out, staging.index(SIDE), first, row, left * GROUP)
                 _store(out, staging.index(SIDE), second, row, right * GROUP)
         turn += steps
+        work = _next_work(works, full, turn)
     tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["rows", "width", "steps"])
-def _product(
-    x, x_scales, w, w_scales, out, out_scales, table, rows, width, steps, pitch,
-    GATED: gl.constexpr, TILED: gl.constexpr,
-):  # fmt: skip
+def _wide_product(
+    x: Tiles, x_scales: gl.tensor, w: Tiles, w_scales: gl.tensor, out: Tiles, out_scales: gl.tensor, table: gl.tensor,
+    counter: gl.tensor, rows: gl.tensor, width: gl.tensor, steps: gl.tensor, pitch: gl.tensor, GATED: gl.constexpr,
+) -> None:  # fmt: skip
     x_tiles = gl.allocate_shared_memory(x.dtype, [2 * STAGES, HALF, GROUP], x.layout)
     w_tiles = gl.allocate_shared_memory(w.dtype, [2 * STAGES, GROUP, GROUP], w.layout)
     staging = gl.allocate_shared_memory(out.dtype, [2, HALF, GROUP], out.layout)
     row_scales = gl.allocate_shared_memory(gl.float32, [STAGES, TILE], FLAT)
     block_scales = gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], FLAT)
+    works = gl.allocate_shared_memory(gl.int32, [STAGES, 1], FLAT)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
-    ring, shape = (x_tiles, w_tiles, row_scales, block_scales, full, empty), (rows, width, steps, pitch)
+    ring, shape = (x_tiles, w_tiles, row_scales, block_scales, works, full, empty), (rows, width, steps, pitch)
     gl.warp_specialize(
         [
             (_compute, (out, out_scales, staging, ring, shape, table, GATED, 0)),
             (_compute, (out, out_scales, staging, ring, shape, table, GATED, 1)),
-            (_feed, (x, x_scales, w, w_scales, ring, shape, table, GATED, TILED)),
+            (_feed, (x, x_scales, w, w_scales, counter, ring, shape, table, GATED)),
         ],
-        [4, 1],
-        [232, 40],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[232, 40],
     )
 
 
@@ -201,9 +243,10 @@ def count_work(rows: int, width: int) -> int:
 def product(x: Rows, weight: Weight, out: Rows, schedule: Schedule | None, multiprocessors: int) -> Rows:
     """Fill `out` with the product, or if `out` is quantized with silu(its first half) * its second half."""
     rows, (width, depth) = len(x.values), weight.values.shape[-2:]
-    _product[(multiprocessors,)](
-        _tiles(x.values, GROUP_ROWS), x.scales, _tiles(weight.values.view(-1, WEIGHT_BLOCK if TILED else depth), WEIGHT_BLOCK), weight.scales,
+    counter = x.values.new_zeros(1, dtype=torch.int32)
+    _wide_product[(multiprocessors,)](
+        _tiles(x.values, GROUP_ROWS), x.scales, _tiles(weight.values.view(-1, depth), WEIGHT_BLOCK), weight.scales,
         _tiles(out.values, GROUP_ROWS), out.scales, schedule.table if schedule else None,
-        rows, width, depth // WEIGHT_BLOCK, x.pitch, out.scales is not None, TILED,
+        counter, rows, width, depth // WEIGHT_BLOCK, x.pitch, out.scales is not None,
     )  # fmt: skip
     return out

@@ -23,14 +23,14 @@ SWEEP = tl.constexpr(8192)
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ x >> 16) * MIX_A
     x = (x ^ x >> 13) * MIX_B
     return x ^ x >> 16
 
 
 @triton.jit
-def _gumbel_noise(seed, position, tokens):
+def _gumbel_noise(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     low, high, step = seed.to(tl.uint32), (seed >> 32).to(tl.uint32), position.to(tl.uint32)
     first = _mix(_mix(_mix(step + MIX_A) ^ low) ^ high)
     second = _mix(_mix(first + low) + step)
@@ -39,7 +39,10 @@ def _gumbel_noise(seed, position, tokens):
 
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "seeds", "positions"])
-def _propose(logits, temperatures, seeds, positions, noise, peaks, winners, stride, vocabulary):
+def _propose(
+    logits: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, positions: tl.tensor, noise: tl.tensor,
+    peaks: tl.tensor, winners: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor,
+) -> None:  # fmt: skip
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     score = tl.load(logits + row * stride + token, token < vocabulary, NONE)
@@ -55,13 +58,13 @@ def _propose(logits, temperatures, seeds, positions, noise, peaks, winners, stri
 
 
 @triton.jit
-def _scaled(row, token):
+def _scaled(row: tl.tuple, token: tl.tensor) -> tl.tensor:
     logits, vocabulary, peak, coldness = row
     return (tl.load(logits + token, token < vocabulary, NONE) - peak) * coldness
 
 
 @triton.jit
-def _kth_largest(row, k):
+def _kth_largest(row: tl.tuple, k: tl.tensor) -> tl.tensor:
     """Bisects, moving each bound onto a value of the row, so that ties end the search too."""
     low = tl.full([], HOPELESS, tl.float32)
     high = tl.zeros([], tl.float32)
@@ -83,7 +86,9 @@ def _kth_largest(row, k):
 
 
 @triton.jit
-def _filter(row, noise, candidate, top_k, top_p, min_p):
+def _filter(
+    row: tl.tuple, noise: tl.tensor, candidate: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, min_p: tl.tensor
+) -> tl.tensor:
     kth = _kth_largest(row, top_k) if (top_k > 0) & (top_k < row[1]) else tl.full([], NONE, tl.float32)
     floor = tl.maximum(kth, tl.minimum(tl.log(min_p), 0.0))
     value = _scaled(row, candidate)
@@ -113,8 +118,10 @@ def _filter(row, noise, candidate, top_k, top_p, min_p):
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"])
 def _decide(
-    logits, temperatures, top_ks, top_ps, min_ps, noise, peaks, winners, out, stride, vocabulary, CHUNKS: tl.constexpr
-):
+    logits: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor,
+    noise: tl.tensor, peaks: tl.tensor, winners: tl.tensor, out: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor,
+    CHUNKS: tl.constexpr,
+) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     logits += index * stride
     noise += index * vocabulary
