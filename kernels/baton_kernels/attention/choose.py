@@ -30,7 +30,7 @@ class FlashMLALead(NamedTuple):
     tokens: int  # and at least this many in a decode step, or in a span, whose context it must first gather
 
 
-DECODE, PREFILL = FlashMLALead(heads=64, tokens=8), FlashMLALead(heads=32, tokens=256)
+DECODE, PREFILL = FlashMLALead(heads=64, tokens=40), FlashMLALead(heads=32, tokens=256)
 
 
 class BySize:

@@ -85,7 +85,9 @@ class _PagedPlan:
         self.work = {name: words[plan[at] // 4 :][:items] for name, at in WORK_ARRAYS.items()}
         self.full_ends = self.work["end"].clone()
 
-    def run(self, q: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor, counts: torch.Tensor, out: torch.Tensor) -> None:
+    def run(
+        self, q: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor, counts: torch.Tensor, out: torch.Tensor
+    ) -> None:
         self.slots.copy_(slots)
         torch.index_select(counts, 0, self.work["token"], out=self.work["length"])
         torch.clamp(self.work["length"], self.work["start"], self.full_ends, out=self.work["end"])

@@ -96,7 +96,9 @@ class FlashMLAPrefill:
             keys, positions = self.workspace.take(self.name, *self._scratch(span.count, span.context))
             self.gather(cache, alone, keys)
             blocks[cache.latent_table[span.sequence, :pages]] = self.order[:pages]
-            _to_positions[(span.count,)](slots[part], blocks, positions, top_k, triton.next_power_of_2(top_k), PAGE_SIZE)
+            _to_positions[(span.count,)](
+                slots[part], blocks, positions, top_k, triton.next_power_of_2(top_k), PAGE_SIZE
+            )
             out, _, _ = self.flash_mla.flash_mla_sparse_fwd(
                 padded[part], keys[:, None], positions[:, None], self.spec.scale, use_legacy=True, return_log2_lse=False
             )

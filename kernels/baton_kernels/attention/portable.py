@@ -20,7 +20,9 @@ PAGE, GROUP = tl.constexpr(PAGE_SIZE), tl.constexpr(SCALE_GROUP)
 
 
 @triton.jit
-def _values(starts: tl.tensor, valid: tl.tensor, count: tl.constexpr, width: tl.constexpr, stored: tl.constexpr) -> tl.tensor:
+def _values(
+    starts: tl.tensor, valid: tl.tensor, count: tl.constexpr, width: tl.constexpr, stored: tl.constexpr
+) -> tl.tensor:
     """[rows, width] from `count` values at each of `starts`. int8 stands for e4m3, which older cards cannot cast."""
     column = tl.arange(0, width)[None, :]
     values = tl.load(starts.to(tl.pointer_type(stored))[:, None] + column, valid[:, None] & (column < count), 0)
@@ -42,15 +44,15 @@ def _attend(
     dtype: tl.constexpr = q.dtype.element_ty
     token, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     head = tl.program_id(1) * block + tl.arange(0, block)
-    q += token * token_stride + head * head_stride
+    q += token * token_stride + head.to(tl.int64) * head_stride
     q_latent = _values(q, head < heads, latent_dim, latent_width, dtype)
     q_rope = _values(q + latent_dim, head < heads, rope_dim, rope_width, dtype)
-    end = tl.load(positions + token) + 1
     if top_k:
         source += token * top_k
-        end = tl.where(end > 0, top_k, 0)
+        end = top_k
     else:
         source += tl.load(sequences + token) * source_stride
+        end = tl.load(positions + token) + 1
 
     top = tl.full([block], NO_SCORE, tl.float32)
     total = tl.zeros([block], tl.float32)

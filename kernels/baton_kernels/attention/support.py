@@ -56,9 +56,9 @@ def pad_heads(q: torch.Tensor, multiple: int) -> torch.Tensor:
 
 
 def listed_slots(cache: LayerCache, batch: Batch, slots: torch.Tensor | None, top_k: int) -> torch.Tensor:
-    """`slots` for a library that knows neither padding tokens nor whole contexts."""
+    """`slots` for a library that has no way to ask for the whole context."""
     if slots is not None:
-        return slots if batch.spans else torch.where(batch.positions[:, None] >= 0, slots, -1)
+        return slots
     if batch.max_context > top_k:
         raise UnsupportedError(f"a sparse back end cannot attend to all of {batch.max_context} tokens, only {top_k}")
     whole = page_slots(cache.latent_table[batch.sequences], top_k)

@@ -42,17 +42,14 @@ class HopperAttention:
         load = math.inf if batch.spans else tokens * heads  # prefill keeps to one kernel, which start-up compiles
         block = next(block for block, most in BLOCKS.items() if block >= heads or load <= most)
         tasks = tokens * triton.cdiv(heads, block)
-        splits = self._splits(tasks, block, triton.cdiv(top_k or batch.max_context, PAGE_SIZE))
+        tiles = triton.cdiv(top_k or batch.max_context, PAGE_SIZE)
+        # The blocks of a task wait for each other, so all must fit on the card at once. One with a single tile
+        # spends most of its time merging, which pays only while the card is nearly empty.
+        splits = split_count(tasks, self.processors, min(MOST_SPLITS, tiles if tasks <= 2 else tiles // 2))
         partials, logs = self.workspace.take(self.name, *self.scratch)
         attend[(tasks * splits,)](
             q, cache.latents, source, batch.positions, batch.sequences, out, partials, logs, self.workspace.counters,
             q.stride(0), q.stride(1), source.stride(0), self.scale, splits, heads, top_k, block,
-            LOAD=2 * (block == 64), LATE=int(block == 64), num_warps=4 if block <= NARROW else 8, launch_pdl=True,
+            LOAD=int(block == 64), TOP=1, num_warps=4 if block <= NARROW else 8, launch_pdl=True,
         )  # fmt: skip
         return out
-
-    def _splits(self, tasks: int, block: int, tiles: int) -> int:
-        """The blocks of a task wait for each other, so all must fit on the card at once."""
-        room = self.processors * 3 // 2 if block <= NARROW else self.processors
-        # A block with a single tile spends most of its time merging, which pays only on a nearly empty card.
-        return split_count(tasks, room, min(MOST_SPLITS, tiles if tasks <= 2 else tiles // 2))

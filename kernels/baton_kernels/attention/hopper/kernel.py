@@ -10,7 +10,6 @@ from baton_kernels.attention.hopper.tile import GROUP, GROUPS, LATENT, STAGES, T
 
 SPLIT_LEVELS = gl.constexpr(5)  # at most 2 ** this many blocks share a token's rows
 NO_SCORE = gl.constexpr(-1e30)  # finite, so that a difference of two is never NaN
-NO_SLOT = gl.constexpr(2**31 - 1)
 
 # A weight is a probability times a scale, and has to fit fp16. The softmax moves its reference only when a weight
 # would pass 2 ** LOG_LIMIT, and then puts the largest at 2 ** LOG_RESET. After the first tile that is rare.
@@ -44,7 +43,7 @@ def attend(
     q: gl.tensor, rows: gl.tensor, source: gl.tensor, positions: gl.tensor, sequences: gl.tensor,
     out: gl.tensor, partials: gl.tensor, logs: gl.tensor, counters: gl.tensor,
     token_stride: int, head_stride: int, table_stride: int, scale: float, splits: int, all_heads: int,
-    top_k: gl.constexpr, block: gl.constexpr, LOAD: gl.constexpr = 0, LATE: gl.constexpr = 0,
+    top_k: gl.constexpr, block: gl.constexpr, LOAD: gl.constexpr = 0, TOP: gl.constexpr = 1,
 ) -> None:  # fmt: skip
     """A task is `block` heads of one token. Each of its `splits` blocks takes every `splits`-th tile of the rows.
 
@@ -60,27 +59,25 @@ def attend(
     ptx.follow_previous_launch()
 
     # Everything that needs no other load is asked for first, and the queries are prepared while the rows travel.
-    position = gl.load(positions + token)
     if dense:
         source += gl.load(sequences + token) * table_stride
-        end = position + 1
-        used = end
+        end = gl.load(positions + token) + 1
     else:
         source += token * top_k
         end = top_k
-        at = gl.arange(0, triton.next_power_of_2(top_k), gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
     first_slots: gl.tuple = ()
     for step in gl.static_range(STAGES):
         first_slots += (tile.load_slots(source, split + step * splits, end, dense),)
-    q_latent, q_rope = tile.load_queries(q + token * token_stride + first_head * head_stride, head_stride, heads, block)
+    q += token * token_stride + first_head.to(gl.int64) * head_stride
+    q_latent, q_rope = tile.load_queries(q, head_stride, heads, block)
     if not dense:
+        at = gl.arange(0, triton.next_power_of_2(top_k), gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
         chosen = gl.load(source + at, at < top_k, -1)
     ring = tile.allocate_ring()
     for step in gl.static_range(STAGES):
-        tile.fetch(ring, step, rows, first_slots[step], gl.where(position < 0, NO_SLOT, 0))
+        tile.fetch(ring, step, rows, first_slots[step])
         hopper.async_copy.commit_group()
-    if not dense:
-        used = gl.where(position < 0, 0, gl.max(gl.where(chosen >= 0, at + 1, 0), 0))
+    used = end if dense else gl.max(gl.where(chosen >= 0, at + 1, 0), 0)  # a short context leaves a tail of -1
     tiles = ptx.uniform(gl.cdiv(used, TILE))
     terms, ropes, divisor = tile.stage_queries(q_latent, q_rope)
     factor = gl.convert_layout(divisor * scale, gl.SliceLayout(0, scored))[None, :]
@@ -92,9 +89,13 @@ def attend(
     sums = (gl.zeros([GROUP, block], gl.float32, summed),) * GROUPS
     stage = 0
     ptx.declare_vote()
-    for index in range(split, tiles, splits):
+    if not TOP:
         hopper.async_copy.wait_group(STAGES - 1)
         gl.thread_barrier()
+    for index in range(split, tiles, splits):
+        if TOP:
+            hopper.async_copy.wait_group(STAGES - 1)
+            gl.thread_barrier()
         ahead = index + STAGES * splits
         slots = tile.load_slots(source, ahead, end, dense)
         scores, scales = tile.score(ring, stage, tile.in_loop(terms, index), tile.in_loop(ropes, index))
@@ -117,16 +118,13 @@ def attend(
         hopper.fence_async_shared()
         gl.thread_barrier()
 
-        if LOAD == 2:
-            values = tile.load_values(ring, stage)
-        if not LATE:
-            if ahead < tiles:
-                tile.fetch(ring, stage, rows, slots, 0)
         pending = tile.start_sums(sums, values, tile.in_loop(weights, index))
-        if LATE:
-            if ahead < tiles:
-                tile.fetch(ring, stage, rows, slots, 0)
+        if ahead < tiles:  # the values are in registers, so the stage is free while the tensor cores work
+            tile.fetch(ring, stage, rows, slots)
         hopper.async_copy.commit_group()
+        if not TOP:
+            hopper.async_copy.wait_group(STAGES - 1)
+            gl.thread_barrier()
         sums = hopper.warpgroup_mma_wait(0, pending)
         stage = (stage + 1) % STAGES
     hopper.async_copy.wait_group(0)

@@ -8,6 +8,8 @@ Sums: a transposing load takes the rows into registers, where they become fp16 w
     the probabilities, of which each group has its own copy.
 """
 
+from typing import TypeAlias
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -25,7 +27,7 @@ STAGES = gl.constexpr(2)  # tiles in shared memory; a third would leave room for
 BYTES = gl.constexpr(gl.NVMMASharedLayout(128, 8))
 HALVES = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
-Shared = gl.shared_memory_descriptor
+Shared: TypeAlias = gl.shared_memory_descriptor
 
 
 @gluon.constexpr_function
@@ -80,25 +82,25 @@ def load_slots(source: gl.tensor, tile: gl.tensor, end: gl.tensor, dense: gl.con
 
 
 @gluon.jit
-def _copy(target: Shared, start: gl.tensor, slots: gl.tensor, least: gl.tensor) -> None:
+def _copy(target: Shared, start: gl.tensor, slots: gl.tensor) -> None:
     columns = gl.arange(0, target.shape[1], gl.SliceLayout(0, slots.type.layout.parent))
     starts = (start + slots.to(gl.int64) * ROW_BYTES).to(gl.pointer_type(target.dtype))
-    hopper.async_copy.async_copy_global_to_shared(target, starts[:, None] + columns[None, :], (slots >= least)[:, None])
+    hopper.async_copy.async_copy_global_to_shared(target, starts[:, None] + columns[None, :], (slots >= 0)[:, None])
 
 
 @gluon.jit
-def fetch(ring: gl.tuple, stage: gl.tensor, rows: gl.tensor, slots: gl.tuple, least: gl.tensor) -> None:
-    """Start copying. A slot below `least` gets zeros, and its scales of zero mark it from then on."""
-    _copy(ring[0].index(stage), rows, slots[0], least)
-    _copy(ring[1].index(stage), rows + LATENT, slots[1], least)
-    _copy(ring[2].index(stage), rows + ROPE_START, slots[2], least)
+def fetch(ring: gl.tuple, stage: gl.tensor, rows: gl.tensor, slots: gl.tuple) -> None:
+    """Start copying. A slot of -1 gets zeros, and its scales of zero mark it from then on."""
+    _copy(ring[0].index(stage), rows, slots[0])
+    _copy(ring[1].index(stage), rows + LATENT, slots[1])
+    _copy(ring[2].index(stage), rows + ROPE_START, slots[2])
 
 
 @gluon.jit
 def load_queries(q: gl.tensor, head_stride: gl.tensor, heads: gl.tensor, block: gl.constexpr) -> gl.tuple:
     spread: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
     head = gl.arange(0, block, gl.SliceLayout(1, spread))[:, None]
-    q += head * head_stride
+    q += head.to(gl.int64) * head_stride
     latent = gl.load(q + gl.arange(0, LATENT, gl.SliceLayout(0, spread))[None, :], head < heads, 0.0)
     rope = gl.load(q + LATENT + gl.arange(0, ROPE, gl.SliceLayout(0, spread))[None, :], head < heads, 0.0)
     return latent, rope
