@@ -15,11 +15,17 @@ ERROR_ID = b"error"
 CHUNK_OBJECTS = {"chat.completion": "chat.completion.chunk", "text_completion": "text_completion"}
 
 _ID_PREFIX = b"id: "
+# JSON lets these stand in a string, but a client that reads by `str.splitlines`, as httpx does, would break there.
+_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
 
 def event(data: Any, event_id: bytes = b"") -> bytes:
     id_line = _ID_PREFIX + event_id + b"\n" if event_id else b""
-    return b"%bdata: %b\n\n" % (id_line, orjson.dumps(data))
+    text = orjson.dumps(data)
+    if not text.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            text = text.replace(raw, escaped)
+    return b"%bdata: %b\n\n" % (id_line, text)
 
 
 def split_id(framed: bytes) -> tuple[bytes, bytes]:

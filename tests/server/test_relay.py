@@ -2,11 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
+from baton_protocol import chunks
 from baton_protocol.errors import ApiError
 from baton_server.router.relay import SUSPECT_STRIKES
-from tests.e2e.client import abandoned, error_of, finish_of, open_stream, stream, text_of, whole
+from tests.e2e.client import abandoned, error_of, finish_of, open_stream, read_events, stream, text_of, whole
 from tests.e2e.cluster import wait_until
 from tests.server.stand_in import expected_text
 
@@ -237,3 +239,9 @@ def test_a_client_that_does_not_read_holds_up_nobody(bench):
         for _ in range(5):
             assert text_of(stream(router, **TEXT)) == ANSWER
         assert decode.active
+
+
+def test_an_event_is_one_line_to_any_client_whatever_its_text():
+    text = "".join(map(chr, range(0x3000)))
+    response = httpx.Response(200, content=chunks.event({"text": text}) + chunks.DONE)
+    assert list(read_events(response.iter_lines())) == [{"text": text}]
