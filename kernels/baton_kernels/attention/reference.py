@@ -1,5 +1,7 @@
 """Attention in plain torch: the CPU path, and the definition that the GPU kernels are tested against."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,8 +12,10 @@ from baton_kernels.layout import PAGE_SIZE, LayerCache
 from baton_kernels.spec import AttentionSpec
 from baton_kernels.workspace import Workspace
 
-TILE_VALUES = 1 << 24  # the most scores or upconverted cache values held at one time, unless one token needs more
-QUERY_TILE = 256  # a tile skips the keys after its last query, so short tiles halve the work of a causal span
+TILE_VALUES = 1 << 24  # the most upconverted cache values held at one time, unless one token needs more
+# Per-head products held at one time: within the cache of a CPU, and enough to keep a GPU busy.
+TILE_PRODUCTS = {"cpu": 1 << 21, "cuda": 1 << 27}
+QUERY_TILE = 128  # a tile skips the keys after its last query, so short tiles halve the work of a causal span
 SHORT_CONTEXT = 256  # padding a context this far costs less than another round of calls
 MASKED_REACH = 16  # on a CPU, one product over a context this many times top-k still beats gathering for each query
 
@@ -50,11 +54,11 @@ def _attend_span(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor | None, scale: 
 
     `k` and `v` are [groups, context, dim].
     """
-    count, context = len(q), k.shape[1]
-    q, k, v = q.transpose(0, 1)[None].to(k.dtype), k[None].contiguous(), v[None].contiguous()
-    if k.shape[1] == 1:  # on a GPU, torch would copy the keys for each head of a group
-        k, v = k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
-    step = max(1, min(QUERY_TILE, TILE_VALUES // (context * q.shape[1])))
+    (count, heads, _), (groups, context, _) = q.shape, k.shape
+    # Scaled for exp2, and with the values transposed: both make this faster on a CPU than torch's fused attention.
+    q = (q.to(k.dtype) * (scale / math.log(2))).unflatten(1, (groups, -1)).permute(1, 2, 0, 3)
+    k, v = k.contiguous().mT, v[..., : out.shape[-1]].mT.contiguous()
+    step = max(1, min(QUERY_TILE, TILE_PRODUCTS[q.device.type] // (context * heads)))
     for start in range(0, count, step):
         rows = slice(start, min(start + step, count))
         end = context - count + rows.stop
@@ -63,10 +67,12 @@ def _attend_span(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor | None, scale: 
             mask.triu_(context - count + start + 2)
         else:
             mask.scatter_(1, chosen[rows].long() + 1, 0)
-        result = F.scaled_dot_product_attention(
-            q[:, :, rows], k[:, :, :end], v[:, :, :end], mask[:, 1:].contiguous(), scale=scale, enable_gqa=True
-        )
-        out[rows] = result[0, ..., : out.shape[-1]].transpose(0, 1)
+        weights = q[:, :, rows].flatten(1, 2) @ k[..., :end]
+        weights.view(heads, -1, end).add_(mask[:, 1:])
+        # The best key weighs 1. A query without any gets zeros.
+        weights.sub_(weights.amax(-1, keepdim=True).nan_to_num_()).exp2_()
+        mixed = (v[..., :end] @ weights.mT).mT / weights.sum(-1, keepdim=True).clamp_min_(1)
+        out[rows] = mixed.reshape(heads, len(mask), -1).transpose(0, 1)
 
 
 class TorchAttention:

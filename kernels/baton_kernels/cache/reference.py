@@ -65,11 +65,13 @@ def decode_rows(raw: torch.Tensor, layout: CacheLayout, dtype: torch.dtype = tor
         return dequantise(raw, layout.plain_scale).to(dtype)
     values, scales, rope = raw.split_with_sizes([layout.latent_dim, 4 * layout.scale_groups, 2 * layout.rope_dim], -1)
     latent, scales = _as_half(values), scales.view(torch.float32) * HALF_TO_FP8
-    for group in range(layout.scale_groups):
-        latent[..., group * SCALE_GROUP : (group + 1) * SCALE_GROUP].mul_(scales[..., group : group + 1])
-    rows = torch.empty((*raw.shape[:-1], layout.key_dim), dtype=dtype, device=raw.device)
-    rows[..., : layout.latent_dim] = latent
-    rows[..., layout.latent_dim :] = rope.view(torch.bfloat16)
+    widths = [min(SCALE_GROUP, layout.latent_dim - start) for start in range(0, layout.latent_dim, SCALE_GROUP)]
+    for group, scale in zip(latent.split_with_sizes(widths, -1), scales.unsqueeze(-1).unbind(-2), strict=True):
+        group.mul_(scale)
+    rows = raw.new_empty((*raw.shape[:-1], layout.key_dim), dtype=dtype)
+    wide_latent, wide_rope = rows.split_with_sizes([layout.latent_dim, layout.rope_dim], -1)
+    wide_latent.copy_(latent)
+    wide_rope.copy_(rope.view(torch.bfloat16))
     return rows
 
 
@@ -107,8 +109,7 @@ def page_slots(pages: torch.Tensor, length: int) -> torch.Tensor:
 
 def read_rows(cache: LayerCache, slots: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """[..., key_dim] from the `slots` [...], all of which must be valid."""
-    raw = cache.latents.flatten(0, 1).index_select(0, slots.flatten())
-    return decode_rows(raw, cache.layout, dtype).view(*slots.shape, cache.layout.key_dim)
+    return decode_rows(torch.embedding(cache.latents.flatten(0, 1), slots), cache.layout, dtype)
 
 
 def normalise(x: torch.Tensor, norm: Norm) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from baton_kernels.attention.reference import decode_groups
+from baton_kernels.attention.reference import TILE_PRODUCTS, decode_groups
 from baton_kernels.batch import Batch
 from baton_kernels.cache.interface import Rope
 from baton_kernels.cache.reference import FP8, decode_keys, dequantise, page_slots, quantise, rotated, wide_dtype
@@ -11,9 +11,6 @@ from baton_kernels.indexer import chunks
 from baton_kernels.layout import PAGE_SIZE, LayerCache
 from baton_kernels.spec import AttentionSpec
 from baton_kernels.workspace import Workspace
-
-# Per-head products held at one time: within the cache of a CPU, and enough to keep a GPU busy.
-TILE_PRODUCTS = {"cpu": 1 << 21, "cuda": 1 << 27}
 
 
 def score(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:

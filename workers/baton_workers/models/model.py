@@ -117,7 +117,7 @@ class MixtureOfExperts:
         self.shared = Mlp(ctx, weights, f"{prefix}.shared_experts") if moe.shared_width else None
         mine = ctx.shard.share(moe.experts)
         gate_up, down = map(ctx.dense.pack, weights.experts(f"{prefix}.experts", mine))
-        self.experts = Experts(gate_up, down, mine.start)
+        self.experts = Experts(gate_up, down, mine.start, ctx.shard.size)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         out = self.dense.experts(x, *self.dense.route(x, self.gate, self.bias, self.routing), self.experts)

@@ -1,8 +1,11 @@
 """Which of a step's tokens take which way through attention."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from baton_kernels.batch import Batch, Span
+from baton_kernels.indexer.chunks import pack
 from baton_kernels.spec import AttentionSpec
 
 Way = Literal["decode", "ragged", "prefill"]
@@ -37,14 +40,11 @@ def split(batch: Batch, spec: AttentionSpec) -> list[Route]:
     return routes
 
 
-def _runs(spans: tuple[Span, ...], spec: AttentionSpec) -> list[tuple[Way, list[Span]]]:
-    runs: list[tuple[Way, list[Span]]] = []
-    keys = 0
-    for span in spans:
-        way: Way = "ragged" if span.context <= spec.dense_context else "prefill"
-        if not runs or runs[-1][0] != way or (way == "ragged" and keys + span.context > spec.dense_keys):
-            runs.append((way, []))
-            keys = 0
-        runs[-1][1].append(span)
-        keys += span.context
-    return runs
+def _runs(spans: tuple[Span, ...], spec: AttentionSpec) -> Iterator[tuple[Way, list[Span]]]:
+    for short, neighbours in groupby(spans, lambda span: span.context <= spec.dense_context):
+        run = list(neighbours)
+        if short:
+            for chunk in pack([span.context for span in run], spec.dense_keys):
+                yield "ragged", run[chunk.start : chunk.stop]
+        else:
+            yield "prefill", run
