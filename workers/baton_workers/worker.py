@@ -14,6 +14,9 @@ from baton_protocol.settings import CacheSettings, WorkerSettings
 log = logging.getLogger(__name__)
 
 GIL_SLICE_SECONDS = 0.0005  # the longest that HTTP work keeps the engine's thread waiting
+# Workers share a laptop's cores. With OpenMP's default, a thread that waits spins away the time slice of the thread
+# that it waits for, and everything runs many times slower. This many spins still bridge the gap between two products.
+OPENMP_SPINS = 5000
 
 
 def start_own_cache(settings: WorkerSettings) -> WorkerSettings:
@@ -29,6 +32,7 @@ def start_own_cache(settings: WorkerSettings) -> WorkerSettings:
 def main() -> None:
     given = flags.parse(WorkerSettings, prog="baton worker")
     logs.setup(given.role)
+    os.environ.setdefault("GOMP_SPINCOUNT", str(OPENMP_SPINS))
     # Imported only now: torch takes seconds, and a bad flag should not.
     from baton_workers.api.app import serve
     from baton_workers.engine import ranks, startup
