@@ -1,0 +1,46 @@
+"""`baton serve` as a new user starts it: the default model over the fp8 cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from baton_protocol.settings import DEFAULT_MODEL
+from tests.e2e.cluster import Cluster
+
+PROSE = Path("/usr/share/common-licenses/GPL-3")
+
+
+@pytest.fixture(scope="module")
+def ask():
+    with Cluster() as cluster, openai.OpenAI(base_url=f"{cluster.serve().url}/v1", api_key="none") as client:
+        yield lambda text, **fields: client.chat.completions.create(
+            model=DEFAULT_MODEL, messages=[{"role": "user", "content": text}], **fields
+        )
+
+
+def test_it_answers_sensibly_whole_or_streamed(ask):
+    question = {"text": "What is the capital of France?", "temperature": 0, "max_tokens": 12}
+    whole = ask(**question).choices[0].message.content
+    assert "Paris" in whole
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in ask(**question, stream=True)) == whole
+
+
+def test_a_seed_gives_the_same_story_alone_or_batched(ask):
+    def story(seed):
+        return ask("Tell me a story.", temperature=1, seed=seed, max_tokens=48).choices[0].message.content
+
+    with ThreadPoolExecutor(6) as threads:
+        batched = list(threads.map(story, range(6)))
+    assert len(set(batched)) == 6
+    assert [story(0), story(5)] == [batched[0], batched[5]]
+
+
+@pytest.mark.skipif(not PROSE.exists(), reason="needs Debian's copy of the GPL for its filler")
+def test_the_indexer_finds_a_fact_far_beyond_top_k(ask):
+    text = PROSE.read_text()
+    fact, question = "The name of Maria's cat is Pumpernickel.", "What is the name of Maria's cat?"
+    answer = ask("\n\n".join([text[:1500], fact, text[1500:23200], question]), temperature=0, max_tokens=16)
+    assert answer.usage.prompt_tokens > 4900
+    assert "Pumpernickel" in answer.choices[0].message.content
