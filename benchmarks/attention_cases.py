@@ -8,7 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
-from timing import BYTES_PER_US, FLOPS_PER_US, Row, micros
+from timing import BYTES_PER_US, FLOPS_PER_US, Row, rested
 
 from baton_kernels.attention.choose import choose_decode, choose_prefill
 from baton_kernels.attention.interface import PagedAttention
@@ -107,7 +107,7 @@ def _row(
         error = float((calls[0]()[sample] - want).norm() / want.norm())
         if not error <= (OUR_ERROR if name == "baton" else PEER_ERROR):
             raise AssertionError(f"{op} by {name} at {heads} heads and {tokens} tokens is off by {error:.4f}")
-        return micros(calls)
+        return rested(batch, calls)
 
     def ours(name: str) -> float:
         backend = _backend(choose, name, heads)

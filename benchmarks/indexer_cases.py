@@ -1,13 +1,12 @@
 """The indexer with its top-k, against DeepGEMM's scores followed by FlashInfer's selection."""
 
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
-from timing import BYTES_PER_US, FLOPS_PER_US, Row, micros
+from timing import BYTES_PER_US, FLOPS_PER_US, Row, rested
 
 from baton_kernels.batch import Batch, Span
 from baton_kernels.cache.reference import FP8, page_slots, split_key_pages
@@ -28,8 +27,6 @@ PEER = "deep_gemm+flashinfer"
 CHECKED_ROWS = 64
 # Tensor cores round fp8 sums more than the twin does, which swaps a few near-ties at the threshold.
 LEAST_AGREEMENT = 0.995
-# Prefill scoring drives the card to its power limit. Without a rest, whoever is timed second starts at a lower clock.
-REST_SECONDS = 0.3
 
 Select = Callable[[], torch.Tensor]
 
@@ -131,16 +128,11 @@ def checker(twin: Indexer, case: Case, context: int) -> Callable[[str, torch.Ten
     return check
 
 
-def rested(case: Case, calls: Sequence[Select]) -> float:
-    time.sleep(REST_SECONDS if case.batch.spans else 0)
-    return micros(calls)
-
-
 def _row(op: str, indexer: Indexer, twin: Indexer, case: Case, context: int) -> Row:
     check = checker(twin, case, context)
     calls = [partial(indexer.select, case.q, case.weights, cache, case.batch) for cache in case.caches]
     check(indexer.name, calls[0]())
-    ours, peers = rested(case, calls), {}
+    ours, peers = rested(case.batch, calls), {}
     if find_spec("deep_gemm") and find_spec("flashinfer"):
         if case.batch.spans:
             theirs = [peer_prefill(case)] * len(calls)
@@ -148,7 +140,7 @@ def _row(op: str, indexer: Indexer, twin: Indexer, case: Case, context: int) -> 
         else:
             theirs = peer_decode(case, context)
             check(PEER, theirs[0]())
-        peers[PEER] = rested(case, theirs)
+        peers[PEER] = rested(case.batch, theirs)
     flops = float((case.batch.positions + 1).sum()) * HEADS * DIM * 2
     key_bytes = len(case.caches[0].key_table) * context * LAYOUT.index_row_bytes
     floor = max(key_bytes / BYTES_PER_US, flops / (2 * FLOPS_PER_US))

@@ -1,14 +1,18 @@
 """How the kernel benchmarks time a call, and what they report."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from baton_kernels.batch import Batch
+
 BYTES_PER_US = 3.0e6  # what a copy reaches on an H100
 FLOPS_PER_US = 798e6  # what a large bf16 product reaches; fp8 doubles it
 REPLAYS = 9
+REST_SECONDS = 0.3
 
 Call = Callable[[], object]
 
@@ -58,3 +62,9 @@ def micros(calls: Sequence[Call]) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(calls))
     return statistics.median(times)
+
+
+def rested(batch: Batch, calls: Sequence[Call]) -> float:
+    """Prefill drives the card to its power limit. Without a rest, whoever is timed second starts at a lower clock."""
+    time.sleep(REST_SECONDS if batch.spans else 0)
+    return micros(calls)

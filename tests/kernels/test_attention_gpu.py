@@ -25,13 +25,14 @@ CASES = {
     "128 heads": ("baton", {"heads": 128}),
     "odd top-k": ("baton", {"top_k": 99}),
     "no indexer": ("baton", {"top_k": 0}),
-    "fp8-plain": ("baton", {"kind": "fp8-plain", "heads": 20}),
+    "fp8-plain": ("baton", {"kind": "fp8-plain", "heads": 40}),
     "unquantized, no indexer": ("baton", {"kind": "unquantized", "top_k": 0}),
     "tiny fp8 in float32": ("baton", {"heads": 3, "dims": (40, 8), "top_k": 24, "dtype": torch.float32}),
     "flashinfer": ("flashinfer", {"heads": 20}),
     "flashinfer fp8-plain": ("flashinfer", {"kind": "fp8-plain"}),
     "flashmla": ("flashmla", {"heads": 16}),
     "auto": ("auto", {"heads": 128}),
+    "auto fp8-plain": ("auto", {"kind": "fp8-plain", "heads": 40}),
 }
 
 

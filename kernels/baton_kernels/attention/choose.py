@@ -23,14 +23,20 @@ T = TypeVar("T")
 Build = Callable[[AttentionSpec, Workspace], T]
 
 
-class FlashMLALead(NamedTuple):
-    """Where FlashMLA overtakes our Hopper kernel, as `benchmarks/kernels.py` finds on an H100."""
+class Lead(NamedTuple):
+    """Where a library is faster than our own kernels, as measured on an H100."""
 
+    name: str
     heads: int  # with more than this many
-    tokens: int  # and at least this many in a decode step, or in a span, whose context it must first gather
+    tokens: int  # and at least this many in a decode step, or in the average span
 
 
-DECODE, PREFILL = FlashMLALead(heads=64, tokens=40), FlashMLALead(heads=32, tokens=256)
+DECODE_LEADS = {"fp8": [Lead("flashmla", 64, 40)], "fp8-plain": [Lead("flashinfer", 32, 24)], "unquantized": []}
+PREFILL_LEADS = {
+    "fp8": [Lead("flashmla", 32, 256)],
+    "fp8-plain": [Lead("flashmla", 0, 128), Lead("flashinfer", 32, 24)],
+    "unquantized": [Lead("flashmla", 16, 128)],
+}
 
 
 class BySize:
@@ -38,7 +44,7 @@ class BySize:
 
     def __init__(self, small: PagedAttention, large: PagedAttention, tokens: int) -> None:
         self.small, self.large, self.tokens = small, large, tokens
-        self.name = f"{small.name}, {large.name} from {tokens} tokens"
+        self.name = f"{small.name} ({large.name} from {tokens} tokens)"
 
     def __call__(self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None) -> torch.Tensor:
         large = slots is not None and len(batch) >= self.tokens * max(1, len(batch.spans))
@@ -46,11 +52,11 @@ class BySize:
 
 
 def choose_decode(name: str, spec: AttentionSpec, workspace: Workspace) -> PagedAttention:
-    return _choose_paged(name, spec, workspace, DECODE)
+    return _choose_paged(name, spec, workspace, prefill=False)
 
 
 def choose_prefill(name: str, spec: AttentionSpec, workspace: Workspace) -> PagedAttention:
-    return _choose_paged(name, spec, workspace, PREFILL)
+    return _choose_paged(name, spec, workspace, prefill=True)
 
 
 def choose_ragged(prefill_name: str, spec: AttentionSpec, workspace: Workspace) -> RaggedAttention:
@@ -70,25 +76,25 @@ def _wants_torch(name: str, spec: AttentionSpec) -> bool:
     return False
 
 
-def _choose_paged(name: str, spec: AttentionSpec, workspace: Workspace, lead: FlashMLALead) -> PagedAttention:
+def _choose_paged(name: str, spec: AttentionSpec, workspace: Workspace, prefill: bool) -> PagedAttention:
     if _wants_torch(name, spec):
         return TorchAttention(spec, workspace)
     from baton_kernels.attention.flashmla import FlashMLADecode, FlashMLAPrefill
     from baton_kernels.attention.hopper.backend import HopperAttention
     from baton_kernels.attention.portable import PortableAttention
 
-    flashmla = FlashMLAPrefill if lead is PREFILL else FlashMLADecode
     named: dict[str, list[Build[PagedAttention]]] = {
-        "auto": [HopperAttention, FlashInferPaged, TrtllmSparse, PortableAttention],
+        "auto": [HopperAttention, TrtllmSparse, PortableAttention],
         "baton": [HopperAttention, PortableAttention],
         "flashinfer": [FlashInferPaged if spec.layout.kind == "fp8-plain" else FlashInferSparse],
-        "flashmla": [flashmla],
+        "flashmla": [FlashMLAPrefill if prefill else FlashMLADecode],
         "trtllm": [TrtllmSparse],
     }
     chosen = _first(named[name], spec, workspace)
-    if name == "auto" and (spec.heads > lead.heads or not isinstance(chosen, HopperAttention)):
-        with suppress(UnsupportedError):
-            return BySize(chosen, flashmla(spec, workspace), lead.tokens)
+    for lead in (PREFILL_LEADS if prefill else DECODE_LEADS)[spec.layout.kind]:
+        if name == "auto" and spec.heads > lead.heads:
+            with suppress(UnsupportedError):
+                return BySize(chosen, _first(named[lead.name], spec, workspace), lead.tokens)
     return chosen
 
 

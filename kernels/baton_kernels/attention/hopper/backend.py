@@ -16,7 +16,7 @@ MOST_SPLITS = 1 << SPLIT_LEVELS.value
 # Heads a block, and the most heads in a decode step for which it is the fastest. Narrower blocks read each row more
 # often, but they fill the card with fewer splits and so leave less to merge.
 BLOCKS = {8: 64, 16: 256, 32: 1024, 64: math.inf}
-NARROW = 16  # up to this many heads take one warpgroup, and two such blocks fit on a processor
+NARROW = 16  # up to this many heads take one warpgroup, and more take two
 
 
 class HopperAttention:
@@ -50,6 +50,6 @@ class HopperAttention:
         attend[(tasks * splits,)](
             q, cache.latents, source, batch.positions, batch.sequences, out, partials, logs, self.workspace.counters,
             q.stride(0), q.stride(1), source.stride(0), self.scale, splits, heads, top_k, block,
-            LOAD=int(block == 64), TOP=1, num_warps=4 if block <= NARROW else 8, launch_pdl=True,
+            num_warps=4 if block <= NARROW else 8, launch_pdl=True,
         )  # fmt: skip
         return out

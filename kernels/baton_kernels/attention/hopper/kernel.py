@@ -43,7 +43,7 @@ def attend(
     q: gl.tensor, rows: gl.tensor, source: gl.tensor, positions: gl.tensor, sequences: gl.tensor,
     out: gl.tensor, partials: gl.tensor, logs: gl.tensor, counters: gl.tensor,
     token_stride: int, head_stride: int, table_stride: int, scale: float, splits: int, all_heads: int,
-    top_k: gl.constexpr, block: gl.constexpr, LOAD: gl.constexpr = 0, TOP: gl.constexpr = 1,
+    top_k: gl.constexpr, block: gl.constexpr,
 ) -> None:  # fmt: skip
     """A task is `block` heads of one token. Each of its `splits` blocks takes every `splits`-th tile of the rows.
 
@@ -89,18 +89,13 @@ def attend(
     sums = (gl.zeros([GROUP, block], gl.float32, summed),) * GROUPS
     stage = 0
     ptx.declare_vote()
-    if not TOP:
+    for index in range(split, tiles, splits):
         hopper.async_copy.wait_group(STAGES - 1)
         gl.thread_barrier()
-    for index in range(split, tiles, splits):
-        if TOP:
-            hopper.async_copy.wait_group(STAGES - 1)
-            gl.thread_barrier()
         ahead = index + STAGES * splits
         slots = tile.load_slots(source, ahead, end, dense)
         scores, scales = tile.score(ring, stage, tile.in_loop(terms, index), tile.in_loop(ropes, index))
-        if LOAD == 0:
-            values = tile.load_values(ring, stage)
+        values = tile.load_values(ring, stage)
 
         widest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
         scores = gl.where(widest > 0, scores * factor, float("-inf"))
@@ -110,8 +105,6 @@ def attend(
             total *= gl.convert_layout(decay, gl.SliceLayout(0, total.type.layout), assert_trivial=True)[None, :]
             decays = gl.convert_layout(decay, gl.SliceLayout(0, summed))[None, :]
             sums = (sums[0] * decays, sums[1] * decays, sums[2] * decays, sums[3] * decays)
-        if LOAD == 1:
-            values = tile.load_values(ring, stage)
         probabilities = gl.exp2(scores - reference[None, :])
         total += tile.fold_rows(probabilities)
         tile.store_weights(weights, probabilities, scales)
@@ -122,9 +115,6 @@ def attend(
         if ahead < tiles:  # the values are in registers, so the stage is free while the tensor cores work
             tile.fetch(ring, stage, rows, slots)
         hopper.async_copy.commit_group()
-        if not TOP:
-            hopper.async_copy.wait_group(STAGES - 1)
-            gl.thread_barrier()
         sums = hopper.warpgroup_mma_wait(0, pending)
         stage = (stage + 1) % STAGES
     hopper.async_copy.wait_group(0)
