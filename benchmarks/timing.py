@@ -12,7 +12,7 @@ from baton_kernels.batch import Batch
 BYTES_PER_US = 3.0e6  # what a copy reaches on an H100
 FLOPS_PER_US = 798e6  # what a large bf16 product reaches; fp8 doubles it
 REPLAYS = 9
-REST_SECONDS = 0.3
+REST_SECONDS = 0.05
 
 Call = Callable[[], object]
 
@@ -39,7 +39,7 @@ class Row:
         return min(self.peers.values(), default=None)
 
 
-def micros(calls: Sequence[Call]) -> float:
+def micros(calls: Sequence[Call], rest: float = 0) -> float:
     """The median time a call, over replays of one graph of `calls`, whose inputs together should outsize L2."""
     for call in calls:
         call()
@@ -55,6 +55,8 @@ def micros(calls: Sequence[Call]) -> float:
             graph.capture_end()
     times = []
     for _ in range(REPLAYS):
+        if rest:
+            time.sleep(rest)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
@@ -65,6 +67,5 @@ def micros(calls: Sequence[Call]) -> float:
 
 
 def rested(batch: Batch, calls: Sequence[Call]) -> float:
-    """Prefill drives the card to its power limit. Without a rest, whoever is timed second starts at a lower clock."""
-    time.sleep(REST_SECONDS if batch.spans else 0)
-    return micros(calls)
+    """Prefill drives the card to its power limit. Without rests, a time depends on what was timed before it."""
+    return micros(calls, REST_SECONDS if batch.spans else 0)
