@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 
 from baton_kernels.batch import Batch
 from baton_kernels.spec import AttentionSpec
@@ -17,7 +16,9 @@ class SdpaRagged:
     name = "torch-sdpa"
 
     def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
-        self.scale = spec.scale
+        from torch.nn.attention.bias import causal_lower_right  # imports torch's compiler, which a CPU worker is spared
+
+        self.scale, self.causal = spec.scale, causal_lower_right
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: Batch) -> torch.Tensor:
         out = q.new_empty((*q.shape[:2], v.shape[2]))
@@ -28,7 +29,7 @@ class SdpaRagged:
         with sdpa_kernel(KERNELS):
             for *inputs, result in spans:
                 queries, keys, values = (x.transpose(0, 1)[None] for x in inputs)
-                mask = causal_lower_right(queries.shape[2], keys.shape[2])
+                mask = self.causal(queries.shape[2], keys.shape[2])
                 attended = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale)
                 result.copy_(attended[0, ..., : out.shape[2]].transpose(0, 1))
         return out
