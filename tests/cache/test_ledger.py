@@ -87,7 +87,8 @@ class LedgerMachine(RuleBasedStateMachine):
     def lease(self, data, request):
         name = self.pick(data)
         held = self.holds.pop(name)
-        self.leases[self.ledger.lease(*name, request, held[0])] = (*held, request, self.clock.now + LEASE_SECONDS)
+        self.ledger.lease(*name, str(name), request, held[0])
+        self.leases[str(name)] = (*held, request, self.clock.now + LEASE_SECONDS)
 
     @precondition(lambda self: self.leases)
     @rule(data=st.data(), owner=owners)
@@ -182,7 +183,7 @@ def test_a_key_depends_on_the_salt_and_on_every_earlier_token():
 
 @pytest.mark.parametrize("spoil", [lambda text: "x" + text, lambda text: text[:-1], lambda _: "", lambda _: "é.é"])
 def test_only_a_ticket_sealed_with_the_secret_opens(spoil):
-    ticket = Ticket("cache", "127.0.0.1:1", "lease", 1.5)
+    ticket = Ticket("127.0.0.1:1", "lease", 1.5)
     assert Ticket.open(ticket.seal("secret"), "secret") == ticket
     assert Ticket.open(ticket.seal("secret"), "other") is None
     assert Ticket.open(spoil(ticket.seal("secret")), "secret") is None

@@ -9,7 +9,7 @@ import pytest
 from baton_protocol import lifetime
 from baton_protocol.settings import CacheSettings
 from baton_workers.cache.client import CacheClient, CacheError
-from baton_workers.cache.memory import CPU, Offer, Region, Shape
+from baton_workers.cache.memory import CPU, Region, Shape
 from tests.e2e.cluster import PATIENCE_SECONDS, wait_until
 
 SECRET = "secret"
@@ -39,7 +39,7 @@ class Cache:
     def join(self, owner="worker", shape=SHAPE, secret=SECRET):
         eventually(self.listening)
         client = CacheClient(self.address, secret, owner)
-        offer = Offer(**client.call("join", shape.model_dump()))
+        offer = client.join(shape)
         client.region = Region(CPU, offer.shape.size, offer.handles[0])
         return client
 
@@ -64,7 +64,9 @@ def prefill(client, hold=0):
         for pool, (address, size) in enumerate(places(client, page)):
             ctypes.memset(address, 10 * index + pool + 1, size)
     client.tell("publish", hold, KEYS[matched:])
-    return client.call("lease", hold, "request", "digest", 0.0)
+    ticket = client.lease(hold, "request", "digest")
+    assert client.call("info")["leases"] == 1
+    return ticket
 
 
 def holds_the_prompt(client, claim):
@@ -99,7 +101,7 @@ def test_pages_come_back_when_a_workers_last_rank_has_gone(start):
 
 
 def test_an_unclaimed_lease_expires_and_its_prefix_stays(start):
-    client = start(lease_seconds=0.1).join()
+    client = start(lease_seconds=1).join()
     ticket = prefill(client)
     eventually(lambda: in_use(client) == 0)
     assert client.call("claim", 1, ticket, "digest") is None

@@ -54,9 +54,13 @@ class Worker:
         ledger = self.device.ledger
         if operation == "revoke":
             return ledger.revoke(*arguments)
-        return getattr(ledger, operation)(self.name, *arguments[: 3 if operation == "lease" else None])
+        return getattr(ledger, operation)(self.name, *arguments)
 
     tell = call
+
+    def lease(self, hold, request_id, digest):
+        self.tell("lease", hold, f"lease {hold}", request_id, digest)
+        return f"lease {hold}"
 
     def submit(self, job, deliver):
         sequence = Sequence(job, 0, deliver)

@@ -7,12 +7,17 @@
 
 import contextlib
 import itertools
+import secrets
 import socket
 import threading
+import time
 from concurrent.futures import Future
 from typing import Any
 
 import orjson
+
+from baton_workers.cache.memory import Offer, Shape
+from baton_workers.cache.ticket import Ticket
 
 CONNECT_SECONDS = 5.0
 
@@ -34,6 +39,7 @@ class CacheClient:
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.sendall(line({"secret": secret, "owner": owner}))
+        self._secret, self._advertised = secret, address
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
         self._replies: dict[int, Future[Any]] = {}
@@ -59,6 +65,18 @@ class CacheClient:
     def tell(self, operation: str, *arguments: Any) -> None:
         with self._lock:
             self._send([0, operation, arguments])
+
+    def join(self, wanted: Shape) -> Offer:
+        """A worker's first call. The first worker to make it decides the cache's shape."""
+        offer = Offer(**self.call("join", wanted.model_dump()))
+        self._advertised = offer.address
+        return offer
+
+    def lease(self, hold: int, request_id: str, digest: str) -> str:
+        """Turn a hold into a lease, and return its sealed ticket. The name is ours, so the handoff does not wait."""
+        name, issued = secrets.token_urlsafe(16), time.time()
+        self.tell("lease", hold, name, request_id, digest)
+        return Ticket(self._advertised, name, issued).seal(self._secret)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

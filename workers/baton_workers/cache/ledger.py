@@ -4,7 +4,6 @@ Every reference to a page is in exactly one hold, and a hold belongs either to a
 expires. So there is no state in which pages are held for nobody.
 """
 
-import secrets
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -91,12 +90,10 @@ class Ledger:
         for name in [name for name in self.holds if name[0] == owner]:
             self.release(*name)
 
-    def lease(self, owner: str, hold: int, request_id: str, digest: str) -> str:
-        """Turn a hold into a lease, and return the lease's unguessable name."""
-        name = secrets.token_urlsafe(16)
+    def lease(self, owner: str, hold: int, name: str, request_id: str, digest: str) -> None:
+        """Turn a hold into a lease. Whoever knows its `name` and `digest` can adopt it."""
         deadline = self._clock() + self._lease_seconds
         self.leases[name] = Lease(self.holds.pop((owner, hold)), request_id, digest, deadline)
-        return name
 
     def adopt(self, owner: str, hold: int, lease: str, digest: str) -> Hold | None:
         """Turn a lease into a hold, once, and only for the prompt that it was made from."""

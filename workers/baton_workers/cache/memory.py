@@ -66,6 +66,7 @@ class Offer(BaseModel):
     """What a cache tells a worker or a peer that joins it."""
 
     cache_id: str
+    address: str  # by which other caches reach it
     machine: str
     shape: Shape
     handles: list[str]  # one for each of the shape's devices

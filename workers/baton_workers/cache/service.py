@@ -12,7 +12,7 @@ from typing import Any
 from baton_protocol.cluster import CacheInfo, differences
 from baton_protocol.settings import CacheSettings
 from baton_workers.cache.client import CacheError
-from baton_workers.cache.ledger import Hold, Ledger
+from baton_workers.cache.ledger import Ledger
 from baton_workers.cache.memory import Offer, Region, Shape, machine
 from baton_workers.cache.pull import Puller
 from baton_workers.cache.ticket import Ticket
@@ -32,9 +32,10 @@ class Cache:
             raise CacheError(
                 f"no room for {shape.size / 2**30:.1f} GiB of pages; lower --num-pages ({error})"
             ) from None
-        self.address, self.secret = address, settings.cluster_secret
+        self.secret = settings.cluster_secret
         self.offer = Offer(
             cache_id=secrets.token_hex(8),
+            address=address,
             machine=machine(),
             shape=shape,
             handles=[region.handle for region in regions],
@@ -51,7 +52,7 @@ class Cache:
             "grow": ledger.grow,
             "publish": ledger.publish,
             "release": self._release,
-            "lease": self._lease,
+            "lease": ledger.lease,
             "claim": self._claim,
             "forfeit": self._forfeit,
             "renew": lambda _, request_ids: ledger.renew(set(request_ids)),
@@ -60,7 +61,7 @@ class Cache:
             "info": lambda _: self._info().model_dump(),
             # For other caches.
             "offer": lambda _: self.offer.model_dump(),
-            "adopt": self._adopt,
+            "adopt": ledger.adopt,
             "nixl_metadata": lambda _: asyncio.create_task(asyncio.to_thread(self._nixl_metadata)),
         }
         log.info("holding %d pages, %.2f GiB", shape.pages, shape.size / 2**30)
@@ -84,16 +85,9 @@ class Cache:
             pull.cancel()
         self.ledger.release(owner, hold)
 
-    def _lease(self, owner: str, hold: int, request_id: str, digest: str, issued: float) -> str:
-        lease = self.ledger.lease(owner, hold, request_id, digest)
-        return Ticket(self.offer.cache_id, self.address, lease, issued).seal(self.secret)
-
     def _forfeit(self, _: str, sealed: str) -> None:
         if ticket := Ticket.open(sealed, self.secret):
             self.ledger.forfeit(ticket.lease)
-
-    def _adopt(self, owner: str, hold: int, lease: str, digest: str) -> Hold | None:
-        return self.ledger.adopt(owner, hold, lease, digest)
 
     def _nixl_metadata(self) -> str:
         return base64.b64encode(self._puller.nixl().agent.get_agent_metadata()).decode()
@@ -101,7 +95,7 @@ class Cache:
     def _claim(self, owner: str, hold: int, sealed: str, digest: str) -> Any:
         """The leased pages and when the lease was made, or None: the worker must then compute the prompt itself."""
         ticket = Ticket.open(sealed, self.secret)
-        if ticket and ticket.address != self.address:
+        if ticket and ticket.address != self.offer.address:
             task = self._pulls[owner, hold] = asyncio.create_task(self._pull(owner, hold, ticket, digest))
             task.add_done_callback(lambda _: self._pulls.pop((owner, hold)))
             return task
@@ -124,7 +118,7 @@ class Cache:
         allocator = self.ledger.allocator
         return CacheInfo(
             id=self.offer.cache_id,
-            address=self.address,
+            address=self.offer.address,
             pid=os.getpid(),
             pages_total=allocator.total,
             pages_in_use=allocator.total - allocator.available,

@@ -8,10 +8,9 @@ import orjson
 
 
 class Ticket(NamedTuple):
-    """Signed with the cluster secret, so that a cache never connects to an address that a cache did not write."""
+    """Signed with the cluster secret, so that a cache never connects to an address that a stranger wrote."""
 
-    cache_id: str
-    address: str
+    address: str  # of the cache
     lease: str
     issued: float  # wall-clock time
 

@@ -19,6 +19,8 @@ class Cache(Protocol):
 
     def tell(self, operation: str, *arguments: Any) -> None: ...
 
+    def lease(self, hold: int, request_id: str, digest: str) -> str: ...
+
 
 @dataclass(frozen=True)
 class Step:
@@ -119,8 +121,7 @@ class Scheduler:
             self._fail(sequence, error)
             return
         if output.finish == "hand_off":
-            lease = self._cache.call("lease", sequence.hold, sequence.job.request_id, sequence.digest, time.time())
-            output = output._replace(lease=lease)
+            output = output._replace(lease=self._cache.lease(sequence.hold, sequence.job.request_id, sequence.digest))
         if output.finish:
             self.end(sequence)
         sequence.deliver(output)

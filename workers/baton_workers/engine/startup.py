@@ -146,7 +146,7 @@ def _join(settings: WorkerSettings, owner: str, wanted: memory.Shape) -> tuple[C
     while True:
         try:
             cache = CacheClient(address, settings.cluster_secret, owner)
-            offer = memory.Offer(**cache.call("join", wanted.model_dump()))
+            offer = cache.join(wanted)
             break
         except CacheError as error:
             raise StartupError(f"the cache at {address} refused this worker: {error}") from None
