@@ -7,7 +7,6 @@ import orjson
 
 from baton_protocol.openai import Options
 
-MEDIA_TYPE = "text/event-stream"
 EVENT_END = b"\n\n"
 DONE = b"data: [DONE]\n\n"
 USAGE_ID = b"usage"

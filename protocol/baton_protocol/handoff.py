@@ -10,6 +10,8 @@ HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_
 CREATED_HEADER = "x-baton-created"  # the response's `created`, the same on every leg
 
 RequestType = Literal["context_only", "generation_only", "context_and_generation"]
+Handle = Annotated[str, Field(max_length=1024)]  # it is passed on to the cache
+RequestId = Annotated[int, Field(ge=0, lt=2**64)] | Handle
 
 
 class PromptDetails(Schema):
@@ -30,7 +32,8 @@ class Echo(Schema):
 
 class DisaggregatedParams(Schema):
     request_type: RequestType
-    disagg_request_id: int | str | None = None
+    disagg_request_id: RequestId | None = None
+    retried: bool = False  # an earlier attempt may have left this prompt in the cache, so none of it counts as cached
 
     # context_only
     return_prompt_token_ids_b64: bool = False
@@ -38,8 +41,8 @@ class DisaggregatedParams(Schema):
     # generation_only: one choice, as the context leg left it
     first_gen_tokens: TokenIds = Field(default=[])
     first_gen_log_probs: list[tuple[float, list[tuple[TokenId, float]]]] = Field(default=[])  # (own, top)
-    ctx_request_id: int | str | None = None
-    encoded_opaque_state: str | None = None  # the lease
+    ctx_request_id: RequestId | None = None
+    encoded_opaque_state: Handle | None = None  # the lease
     prompt_span: tuple[int, int] | None = None  # this choice's part of the ids; None is all of them
     in_reasoning: bool = False  # the prompt ends inside a reasoning block
     echo: Echo | None = None
@@ -64,4 +67,4 @@ class Handoff(Schema):
 
 
 class ReleaseRequest(Schema):
-    disagg_request_id: int | str
+    disagg_request_id: RequestId

@@ -23,6 +23,7 @@ MAX_CHOICES = 1024  # prompts times n
 MAX_MESSAGES = 16384
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOPS_LENGTH = 4096  # together: finding a stop that may have begun can cost a step for each character
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 1024
 MAX_LOGPROBS = 20
@@ -181,9 +182,9 @@ class Options(Schema):
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_N)
     best_of: int | None = None
-    max_tokens: int | None = Field(default=None, ge=0)
-    max_completion_tokens: int | None = Field(default=None, ge=0)
-    min_tokens: int = Field(default=0, ge=0)
+    max_tokens: int | None = Field(default=None, ge=0, lt=2**63)
+    max_completion_tokens: int | None = Field(default=None, ge=0, lt=2**63)
+    min_tokens: int = Field(default=0, ge=0, lt=2**63)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(default=None, ge=0, le=100)
     top_p: float | None = Field(default=None, ge=0, le=1)
@@ -216,6 +217,8 @@ class Options(Schema):
     def _agree(self) -> Self:
         if self.best_of not in (None, self.n):
             raise refusal("best_of", "only a value equal to n is supported")
+        if (length := sum(map(len, self.stop))) > MAX_STOPS_LENGTH:
+            raise refusal("stop", f"the strings have {length} characters in all, and the limit is {MAX_STOPS_LENGTH}")
         if self.token_limit is not None and self.min_tokens > self.token_limit:
             raise refusal("min_tokens", f"{self.min_tokens} is more than max_tokens, {self.token_limit}")
         return self

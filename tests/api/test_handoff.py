@@ -92,6 +92,13 @@ def test_a_first_token_that_completes_a_stop_string_gives_up_its_lease(worker):
     assert worker.engine.generations[0].stopped == [0]
 
 
+def test_a_retried_leg_does_not_count_its_own_earlier_pages_as_cached(worker):
+    worker.engine.cached = 192
+    params = {"request_type": "context_and_generation", "retried": True}
+    usage = worker.whole({"prompt": [5] * 200, "max_tokens": 2, "disaggregated_params": params}, COMPLETIONS)["usage"]
+    assert usage["prompt_tokens_details"] == {"cached_tokens": 0}
+
+
 def test_cached_tokens_come_from_the_context_leg(worker):
     body = {"prompt": [5] * 200, "max_tokens": 2, "n": 2, "seed": 0}
     worker.engine.cached = 64

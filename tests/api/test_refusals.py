@@ -39,6 +39,8 @@ def schema(definition):
         ({"min_tokens": 5, "response_format": JSON}, "min_tokens"),
         ({"stop": ["x"] * (openai.MAX_STOPS + 1)}, "stop"),
         ({"stop": ["x" * (openai.MAX_STOP_LENGTH + 1)]}, "stop.0"),
+        ({"stop": ["x" * openai.MAX_STOP_LENGTH] * 5}, "stop"),
+        ({"max_tokens": "9" * 4300}, "max_tokens"),
         ({"stop_token_ids": [VOCAB_SIZE]}, "stop_token_ids"),
         ({"logit_bias": {str(VOCAB_SIZE): 1}}, "logit_bias"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),

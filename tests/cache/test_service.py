@@ -3,6 +3,9 @@
 import ctypes
 import signal
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -106,6 +109,19 @@ def test_an_unclaimed_lease_expires_and_its_prefix_stays(start):
     eventually(lambda: in_use(client) == 0)
     assert client.call("claim", 1, ticket, "digest") is None
     assert client.call("match", KEYS) == 2
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_a_killed_cache_leaves_no_shared_memory(platform):
+    program = (
+        "import sys; from baton_workers.cache.memory import CPU, Region;"
+        f"sys.platform = {platform!r}; region = Region(CPU, 4096); print(region.handle, flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        path = Path(process.stdout.readline().decode().strip())
+        assert path.stat().st_size == 4096
+        process.kill()
+    eventually(lambda: not path.exists())
 
 
 def test_a_stranger_or_a_mismatched_worker_is_refused_with_the_reason(start):

@@ -107,9 +107,22 @@ def test_a_twin_waits_for_the_first_ones_pages_and_reports_them_as_cached(length
     assert [output.cached_tokens for output in outputs] == [0, cached]
 
 
-def test_a_short_prompt_does_not_wait_for_the_whole_of_a_long_one():
+def test_an_adopted_sequence_is_not_passed_by_later_arrivals():
+    device = Device(16)
+    prefill, decode = Worker("p", device), Worker("d", device, max_sequences=1)
+    request = Request(job(range(70), 2), prefill, decode)
+    prefill.run()
+    request.hand_off()
+    decode.submit(job([1, 2, 3]), lambda _: None)
+    decode.run(1)
+    assert request.done
+
+
+@pytest.mark.parametrize("choices", [1, 3])
+def test_a_short_prompt_does_not_wait_for_the_whole_of_a_long_one(choices):
     worker = Worker("p", Device(16))
-    worker.submit(job([1] * 500, 1), lambda _: None)
+    for _ in range(choices):
+        worker.submit(job([1] * 500, 1), lambda _: None)
     worker.run(1)
     worker.submit(job([2] * 10, 1), lambda _: None)
     worker.run(1)

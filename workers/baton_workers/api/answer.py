@@ -19,6 +19,8 @@ from baton_workers.engine.interface import Engine, Generation, Output
 
 log = logging.getLogger(__name__)
 
+OUTPUTS_A_TURN = 32  # then the other streams get the event loop
+
 Chunks = list[tuple[int | None, Json]]  # each token, and the member of `choices` that it made
 
 
@@ -112,7 +114,9 @@ class Answer:
 
     async def _take(self, outputs: list[Output], generation: Generation) -> Chunks:
         batch: Chunks = []
-        for output in outputs:
+        for count, output in enumerate(outputs, 1):
+            if count % OUTPUTS_A_TURN == 0:
+                await asyncio.sleep(0)
             choice, _ = self._plan.running[output.choice]
             if choice.finish:  # the engine was ahead of a stop string
                 continue
@@ -131,7 +135,7 @@ class Answer:
         prompt_tokens, cached = sum(len(prompt.ids) for prompt in leg.prompts), 0
         if leg.params.ctx_usage:
             cached = leg.params.ctx_usage.prompt_tokens_details.cached_tokens
-        elif not leg.is_generation:
+        elif not (leg.is_generation or leg.params.retried):
             # A prompt counts once. Its later choices may find in the cache what the first one has just computed.
             for first in range(0, len(self._plan.choices), n):
                 outputs = filter(None, map(self._first_outputs.get, range(first, first + n)))

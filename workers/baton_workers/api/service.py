@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 from baton_protocol import logs, token_ids
@@ -49,7 +50,7 @@ class Service:
             raise ApiError(409, "This worker's cache lacks too much of the prompt.", code="not_cached")
         planner = Planner(leg, self._text, self._engine.max_model_len, logs.request_id.get())
         if leg.is_constrained:
-            plan = await asyncio.wrap_future(self._grammar_threads.submit(planner.plan))
+            plan = await asyncio.wrap_future(self._grammar_threads.submit(copy_context().run, planner.plan))
         else:
             plan = planner.plan() if leg.is_quick_to_plan else await asyncio.to_thread(planner.plan)
         return Answer(plan, self._engine, model=self._model, created=created, arrived=arrived)

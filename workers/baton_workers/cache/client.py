@@ -20,6 +20,7 @@ from baton_workers.cache.memory import Offer, Shape
 from baton_workers.cache.ticket import Ticket
 
 CONNECT_SECONDS = 5.0
+TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
 
 
 class CacheError(Exception):
@@ -30,6 +31,14 @@ def line(message: Any) -> bytes:
     return orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE)
 
 
+def tune(connection: socket.socket) -> None:
+    """Send at once, and notice a host that vanishes without closing: its pages are held until someone does."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in TCP_OPTIONS.items():
+        if hasattr(socket, option):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+
 class CacheClient:
     """Safe to use from any thread. The owner's pages are released when its last connection closes."""
 
@@ -37,7 +46,7 @@ class CacheClient:
         host, _, port = address.rpartition(":")
         self._socket = socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS)
         self._socket.settimeout(None)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tune(self._socket)
         self._socket.sendall(line({"secret": secret, "owner": owner}))
         self._secret, self._advertised = secret, address
         self._lock = threading.Lock()

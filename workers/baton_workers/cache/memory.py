@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -97,8 +98,9 @@ class Region:
         if sys.platform == "linux":  # a file with no name vanishes with its last user, even after SIGKILL
             path = f"/proc/{os.getpid()}/fd/{os.memfd_create('baton-cache')}"
         else:
-            self._file = tempfile.NamedTemporaryFile(prefix="baton-cache-")  # noqa: SIM115
-            path = self._file.name
+            _, path = tempfile.mkstemp(prefix="baton-cache-")
+            remove_at_end_of_input = ["sh", "-c", 'cat; rm -f "$0"', path]  # which comes however this process ends
+            self._remover = subprocess.Popen(remove_at_end_of_input, stdin=subprocess.PIPE, start_new_session=True)
         os.truncate(path, self.size)
         return path
 

@@ -63,7 +63,11 @@ class Peer:
         if self.lost:
             raise ConnectionError("the cache closed the connection")
         if blocks:
-            transport.read(blocks)
+            try:
+                transport.read(blocks)
+            except Exception:
+                self.client.close()
+                raise
 
     def _close(self) -> None:
         self.lost = True
@@ -74,7 +78,11 @@ class Peer:
         await asyncio.shield(asyncio.wrap_future(self._connected))
 
     async def ask(self, operation: str, *arguments: Any) -> Any:
-        return await asyncio.wait_for(asyncio.wrap_future(self.client.ask(operation, *arguments)), ANSWER_SECONDS)
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(self.client.ask(operation, *arguments)), ANSWER_SECONDS)
+        except TimeoutError:
+            self.client.close()  # the next pull connects afresh
+            raise
 
     async def read(self, blocks: list[Block], on_end: Callable[[], None]) -> None:
         """`on_end` runs once the copy can write no more, which may be long after a cancelled caller has left."""

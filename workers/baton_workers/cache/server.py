@@ -10,7 +10,7 @@ import orjson
 
 from baton_protocol import lifetime
 from baton_protocol.settings import CacheSettings
-from baton_workers.cache.client import CONNECT_SECONDS, CacheError, line
+from baton_workers.cache.client import CONNECT_SECONDS, CacheError, line, tune
 from baton_workers.cache.memory import CPU, Shape
 from baton_workers.cache.service import Cache
 
@@ -36,6 +36,7 @@ class CacheServer:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):
+            tune(writer.get_extra_info("socket"))
             owner = await self._authenticate(reader)
             if owner is None:
                 writer.write(line([0, None, "the cluster secret is wrong"]))
@@ -47,7 +48,7 @@ class CacheServer:
                 async for message in reader:
                     if message.endswith(b"\n"):  # else the sender died in mid-line
                         self._answer(writer, owner, *orjson.loads(message))
-            except ConnectionError:
+            except OSError:
                 pass
             finally:
                 await self._leave(owner)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextvars
 import importlib.util
 import logging
 import os
@@ -9,6 +10,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from baton_protocol import logs
 from baton_protocol.cluster import CacheInfo, differences
 from baton_protocol.settings import CacheSettings
 from baton_workers.cache.client import CacheError
@@ -92,11 +94,14 @@ class Cache:
     def _nixl_metadata(self) -> str:
         return base64.b64encode(self._puller.nixl().agent.get_agent_metadata()).decode()
 
-    def _claim(self, owner: str, hold: int, sealed: str, digest: str) -> Any:
+    def _claim(self, owner: str, hold: int, sealed: str, digest: str, request_id: str = "") -> Any:
         """The leased pages and when the lease was made, or None: the worker must then compute the prompt itself."""
         ticket = Ticket.open(sealed, self.secret)
         if ticket and ticket.address != self.offer.address:
-            task = self._pulls[owner, hold] = asyncio.create_task(self._pull(owner, hold, ticket, digest))
+            context = contextvars.Context()
+            context.run(logs.request_id.set, request_id)
+            pull = self._pull(owner, hold, ticket, digest)
+            task = self._pulls[owner, hold] = asyncio.create_task(pull, context=context)
             task.add_done_callback(lambda _: self._pulls.pop((owner, hold)))
             return task
         if ticket and (held := self.ledger.adopt(owner, hold, ticket.lease, digest)):

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from baton_protocol import logs
 from baton_protocol.cluster import CacheInfo, Fingerprint
 from baton_protocol.errors import ApiError
 from baton_workers.cache.client import CacheClient
@@ -157,7 +158,7 @@ class ModelLoop:
             job = sequence.job
             if job.lease and job.generated and not job.prompt_logprobs:
                 # Claimed on arrival, so that the lease cannot run out while the sequence waits its turn.
-                claim = self._cache.ask("claim", sequence.hold, job.lease, sequence.digest)
+                claim = self._cache.ask("claim", sequence.hold, job.lease, sequence.digest, logs.request_id.get())
                 claim.add_done_callback(functools.partial(self._claimed, sequence))
             else:
                 fresh.append(sequence)

@@ -1,5 +1,6 @@
 """Which tokens the next step computes, and what becomes of its results. No tensors, and one thread."""
 
+import math
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from baton_workers.engine import metrics
 from baton_workers.engine.sequence import Sequence
 from baton_workers.engine.step import ChunkResult, NewPages, StepPlan
 
-PATIENCE_SECONDS = 1.0  # how long a request that has no room keeps the leases of its earlier choices
+PATIENCE_SECONDS = 0.25  # how long a request that has no room keeps the leases of its earlier choices
 
 
 class Cache(Protocol):
@@ -39,7 +40,7 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()  # for pages and a row
         self._adopted: deque[tuple[Sequence, float]] = deque()  # for a row alone, with the time of the first token
         self._steps_in_flight = 0
-        self._stalled_since: float | None = None
+        self._stalled = -1, 0.0  # the hold that was last refused room, and since when
 
     @property
     def waiting(self) -> int:
@@ -137,30 +138,39 @@ class Scheduler:
             sequence.published += len(keys)
 
     def _admit(self) -> None:
+        """Seat sequences in their order of arrival. One that has its pages passes those that must wait for theirs."""
         # A long prompt counts as half a step, which lets short ones in beside it but never leaves it nothing.
         load = sum(min(sequence.backlog, self._long) for sequence in self.running)
-        while self._waiting and self._rows and load < self._max_tokens and self._find_pages(self._waiting[0]):
-            load += min(self._waiting[0].backlog, self._long)
-            self._seat(self._waiting.popleft())
-        while self._adopted and self._rows:
+        for sequence in list(self._waiting) if self._rows else ():
+            self._seat_adopted(before=sequence.hold)
+            if self._has_twin(sequence):
+                continue
+            if not self._rows or load >= self._max_tokens or not self._find_pages(sequence):
+                break
+            load += min(sequence.backlog, self._long)
+            self._waiting.remove(sequence)
+            self._seat(sequence)
+        self._seat_adopted(before=math.inf)
+
+    def _seat_adopted(self, before: float) -> None:
+        while self._adopted and self._rows and self._adopted[0][0].hold < before:
             sequence, issued = self._adopted.popleft()
             metrics.handoff_seconds.observe(time.time() - issued)
             self._seat(sequence)
 
+    def _has_twin(self, sequence: Sequence) -> bool:
+        """Whether the same prompt is being computed, so that its pages are about to be in the prefix index."""
+        return sequence.reusable >= PAGE_TOKENS and any(
+            other.digest == sequence.digest and other.computed < len(other.job.prompt) for other in self.running
+        )
+
     def _find_pages(self, sequence: Sequence) -> bool:
         job = sequence.job
-        # The last known token is always computed, for its logits; and prompt logprobs need all of them.
-        reusable = sequence.known - 1 if sequence.prompt_logprobs is None else 0
-        if reusable >= PAGE_TOKENS and any(
-            other.digest == sequence.digest and other.computed < len(job.prompt) for other in self.running
-        ):
-            return False  # its twin's pages are about to be in the prefix index
-        keys = page_keys(job.cache_salt, sequence.tokens[:reusable])
+        keys = page_keys(job.cache_salt, sequence.tokens[: sequence.reusable])
         room = self._cache.call("admit", sequence.hold, keys, pages_for(sequence.known))
         if room is None:
             self._stall(sequence)
             return False
-        self._stalled_since = None
         sequence.pages, sequence.published = room
         sequence.scheduled = sequence.computed = sequence.published * PAGE_TOKENS
         if sequence.cached_tokens is None:
@@ -170,10 +180,14 @@ class Scheduler:
         return True
 
     def _stall(self, sequence: Sequence) -> None:
-        """A request whose choices do not fit the cache together must not wait for its own leases."""
-        self._stalled_since = self._stalled_since or time.monotonic()
-        if sequence.job.hand_off and time.monotonic() - self._stalled_since > PATIENCE_SECONDS:
-            self._cache.tell("revoke", sequence.job.request_id)
+        """The room may be held by the leases of requests that cannot be handed off until their other choices run."""
+        hold, since = self._stalled
+        if hold != sequence.hold:
+            self._stalled = sequence.hold, time.monotonic()
+        elif time.monotonic() - since > PATIENCE_SECONDS:
+            self._stalled = hold, time.monotonic()
+            for request_id in {other.job.request_id for other in self._waiting if other.job.hand_off}:
+                self._cache.tell("revoke", request_id)
 
     def _grow(self) -> bool:
         """Give a page to each sequence that has filled its last, in one round trip, preempting if there are none."""

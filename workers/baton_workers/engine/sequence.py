@@ -35,7 +35,7 @@ class Sequence:
         self.in_flight = 0  # steps that may still write to its pages
         self.ended = False
 
-        self.hold = next(_holds)  # the cache's name for `pages`
+        self.hold = next(_holds)  # the cache's name for `pages`; it also tells the order of arrival
         self.pages: list[int] = []
         self.published = 0  # leading pages whose keys the cache has
         self.row = -1
@@ -49,13 +49,17 @@ class Sequence:
             sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         )
         temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
-        top_k = min(max(sampling.top_k, 0), 2**31 - 1)
-        self._choose = Choose(temperature, top_k, sampling.top_p, sampling.min_p, sampling.seed % 2**63, None)
+        self._choose = Choose(temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.seed % 2**63, None)
 
     @property
     def backlog(self) -> int:
         """Tokens that could be scheduled now."""
         return 0 if self.known + self.drawing >= self.limit else self.known + self.drawing - self.scheduled
+
+    @property
+    def reusable(self) -> int:
+        """Tokens that may come from the cache. The last is computed for its logits, and prompt logprobs need all."""
+        return self.known - 1 if self.prompt_logprobs is None else 0
 
     @property
     def needs_last_token(self) -> bool:
