@@ -36,7 +36,7 @@ CLIENTS = 16
 PREFILL, DECODE = 1, 2  # a lost prefill worker is waited for, and a lost decode worker has a stand-by
 VICTIMS = {"decode": 6, "prefill": 3, "cache": 1}  # the odds of each
 PAGES = 48  # too few for all the clients, so requests also queue and are preempted
-FLAT_MIB = 16  # the most that a process may grow after the first quarter of a run
+FLAT = 1.1  # the most growth after a run's first quarter: a worker's heap steps up when it meets a larger batch
 LETTERS = {"type": "array", "items": {"enum": ["a", "b", "語"]}, "minItems": 3, "maxItems": 9}
 
 Body = dict[str, Any]
@@ -102,13 +102,12 @@ class Memory:
             name, memory = next(word for word in process.cmdline() if word.startswith("baton_")), process.memory_info()
             self.samples.setdefault((name, process.pid), []).append((memory.rss - memory.shared) / 2**20)
 
-    def growth(self) -> dict[str, float]:
-        """By program, for the processes that lived through the whole run."""
-        grown: dict[str, float] = {}
-        for (name, _), sizes in self.samples.items():
-            if len(sizes) == self.count:
-                grown[name] = max(grown.get(name, 0), round(sizes[-1] - sizes[len(sizes) // 4], 1))
-        return grown
+    def sizes(self) -> dict[str, tuple[int, int]]:
+        """After a quarter of the run and at its end, for the processes that lived through all of it."""
+        lasting = {key: sizes for key, sizes in self.samples.items() if len(sizes) == self.count}
+        return {
+            f"{name} {pid}": (round(sizes[self.count // 4]), round(sizes[-1])) for (name, pid), sizes in lasting.items()
+        }
 
 
 class Chaos:
@@ -169,7 +168,7 @@ class Chaos:
             "streams_resumed": self.router.metric("baton:resumes_total"),
             "prefills_skipped": self.router.metric("baton:prefill_skipped_total"),
             "leases_expired": sum(self.expired.values()),
-            "growth_mib": {"undisturbed": calm.growth(), "disturbed": stormy.growth()},
+            "memory_mib": {"undisturbed": calm.sizes(), "disturbed": stormy.sizes()},
         }
 
 
@@ -182,11 +181,11 @@ def main() -> None:
             *("--num-pages", PAGES, "--kv-cache-dtype", settings.kv_cache_dtype),
         )
         figures = Chaos(settings, router, clients).run()
-    print(json.dumps(figures, indent=2))
+    print(json.dumps(figures))
     if settings.json_file:
         settings.json_file.write_text(json.dumps(figures))
-    growth = max(mib for run in figures["growth_mib"].values() for mib in run.values())
-    if figures["wrong"] or figures["lost"] or growth > FLAT_MIB:
+    growth = max(last / first for run in figures["memory_mib"].values() for first, last in run.values())
+    if figures["wrong"] or figures["lost"] or growth > FLAT:
         sys.exit("failed: an answer was wrong or lost, or a process grew")
 
 

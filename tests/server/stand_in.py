@@ -68,6 +68,7 @@ class StandIn:
         self.faults = deque()
         self.legs = deque(maxlen=1000)  # each one's request id and body
         self.released = []
+        self.last_caller = None
         self.silent = False  # polls get no answer
         self.holds_prompts = False
         self.app = web.create_app("stand-in", key=secret)
@@ -75,8 +76,8 @@ class StandIn:
         self.app.get("/worker_info")(self.worker_info)
         self.app.post("/release")(self.release)
         self.app.post("/tokenize")(lambda: {"tokens": [1, 2], "count": 2})
-        self.app.post("/v1/completions")(self.generate)
-        self.app.post("/v1/chat/completions")(self.generate)
+        for path in ("/v1/completions", "/v1/chat/completions"):
+            self.app.add_route(path, self.generate, ["POST"])
 
     @property
     def active(self):
@@ -94,7 +95,7 @@ class StandIn:
     async def generate(self, request: Request):
         body = await web.read_json(request)
         self.legs.append((logs.request_id.get(), body))
-        leg = _Leg(body, request)
+        self.last_caller, leg = request.client, _Leg(body, request)
         if leg.params[0].get("only_if_cached") and not self.holds_prompts:
             raise ApiError(409, "The prompt is not cached.")
         fault = self.faults.popleft() if self.faults else (None, None)

@@ -7,6 +7,7 @@ import pytest
 
 from baton_protocol import chunks
 from baton_protocol.errors import ApiError
+from baton_server.router import pool
 from baton_server.router.relay import SUSPECT_STRIKES
 from tests.e2e.client import abandoned, error_of, finish_of, open_stream, read_events, stream, text_of, whole
 from tests.e2e.cluster import wait_until
@@ -245,3 +246,10 @@ def test_an_event_is_one_line_to_any_client_whatever_its_text():
     text = "".join(map(chr, range(0x3000)))
     response = httpx.Response(200, content=chunks.event({"text": text}) + chunks.DONE)
     assert list(read_events(response.iter_lines())) == [{"text": text}]
+
+
+def test_a_streams_connection_to_its_worker_is_used_again(bench, monkeypatch):
+    monkeypatch.setattr(pool, "POLL_SECONDS", 3600)  # polls share the connections
+    router, _, decode = bench.pair()
+    callers = {stream(router, **TEXT) and decode.last_caller for _ in range(10)}
+    assert len(callers) <= 2

@@ -218,7 +218,7 @@ class Relay:
                 return
             self.metrics.resumes.inc(transcript.events > 0)
             transcript.begin_leg()
-            while not transcript.done and (data := await content.readany()):
+            while data := await content.readany():  # to the very end, or the connection could not be used again
                 if events := transcript.feed(data):
                     self._note_events(len(events))
                     yield b"".join(events)
@@ -226,8 +226,6 @@ class Relay:
                     raise worker.error(400, transcript.error)
             if not transcript.done:
                 raise LegError(worker, "ended its stream early")
-            if not content.at_eof():  # a connection can be used again only if its response was read to the end
-                await asyncio.sleep(0)
 
     def _note_events(self, count: int) -> None:
         now = time.monotonic()
