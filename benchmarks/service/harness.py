@@ -136,8 +136,7 @@ async def _until_healthy(url: str, process: subprocess.Popen[bytes]) -> None:
 @asynccontextmanager
 async def listening(log: Path, module: str, *arguments: object) -> AsyncIterator[tuple[str, int]]:
     """The URL and process id of a program that takes `--port` and answers `/health`."""
-    with lifetime.bind(HOST, 0) as reserved:
-        port = reserved.getsockname()[1]
+    with lifetime.reserve(HOST) as port:
         url = lifetime.http_url(HOST, port)
         with running(log, module, *arguments, "--port", port) as process:
             await _until_healthy(url, process)

@@ -1,12 +1,14 @@
-"""Child processes that cannot outlive their parent, and the ports that they listen on."""
+"""A part as a process: children that cannot outlive it, the ports that it listens on, and its heap."""
 
 import ctypes
 import os
+import platform
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,6 +17,7 @@ from baton_protocol import flags
 from baton_protocol.errors import StartupError
 
 _PR_SET_PDEATHSIG = 1
+_MALLOC_OPTIONS = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 
 
 def start(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
@@ -44,7 +47,7 @@ def spawn(
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take a port, or any free one for 0. Until it listens, the socket only reserves the port for a child to bind."""
+    """Take a port, or any free one for 0."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
@@ -55,5 +58,22 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
+@contextmanager
+def reserve(host: str, port: int = 0) -> Iterator[int]:
+    """Keep a port for a child to bind. Only Linux lets two sockets share one, so elsewhere it is just found free."""
+    with bind(host, port) as bound:
+        port = bound.getsockname()[1]
+        if sys.platform != "linux":
+            bound.close()
+        yield port
+
+
 def http_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, and each tensor or long prompt then pays page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -66,10 +66,10 @@ class ModelSettings(LeaseSettings, DrainSettings):
     max_num_batched_tokens: int | None = Field(default=None, ge=1, description="tokens in a step")
     max_num_seqs: int | None = Field(default=None, ge=1, description="sequences in a step")
     max_queued: int = Field(default=1024, ge=0, description="sequences that may wait in a worker before it answers 429")
-    indexer_logits_mb: float = Field(default=512, gt=0, description="MiB of indexer scores held at one time")
+    indexer_logits_mb: float = Field(default=512, gt=0, le=2**20, description="MiB of indexer scores held at one time")
     decode_backend: Backend = Field(default="auto", description="attention for decode tokens")
     prefill_backend: Backend = Field(default="auto", description="attention for prompts")
-    stuck_seconds: float = Field(default=60, gt=0, description="a step longer than this marks a worker unhealthy")
+    stuck_seconds: float = Field(default=60, ge=1, description="a step longer than this marks a worker unhealthy")
 
 
 class PartSettings(Settings):

@@ -30,6 +30,9 @@ from baton_protocol.errors import ApiError, StartupError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64
+# Parsing holds the interpreter's lock, and takes time for each value. Text is counted too, which needs no parsing.
+MAX_MARKS = {b"[": 1 << 20, b"{": 1 << 20, b",": 1 << 22}
+MAX_FILES = 1 << 20
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so it is not closed as they reuse it
 BACKLOG = 4096
 
@@ -140,16 +143,29 @@ def _charset(raw: bytes, content_type: str) -> str:
     raise ApiError(415, f"The charset {named[1]} is not supported. Send UTF-8.")
 
 
+def _may_be_deep(raw: bytes) -> bool:
+    """Whether it has more brackets than a body may have levels. On a long prompt `find` is far faster than `count`."""
+    found = 0
+    for bracket in b"[{":
+        place = -1
+        while found <= MAX_DEPTH and (place := raw.find(bracket, place + 1)) >= 0:
+            found += 1
+    return found > MAX_DEPTH
+
+
 def parse_json(raw: bytes, content_type: str = "") -> dict[str, Any]:
     """orjson itself refuses NaN, infinities, lone surrogates and broken UTF-8."""
     charset = _charset(raw, content_type)
+    for mark, limit in MAX_MARKS.items():
+        if len(raw) > limit and raw.count(mark) > limit:
+            raise ApiError(413, f"The body has more than {limit:,} of '{mark.decode()}'.", code="request_too_large")
     try:
         body = orjson.loads(raw.removeprefix(codecs.BOM_UTF8) if charset == "utf-8" else raw.decode(charset))
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
+    if _may_be_deep(raw):
         level: list[Any] = [body]
         for _ in range(MAX_DEPTH):
             members = (each.values() if type(each) is dict else each for each in level)
@@ -267,10 +283,19 @@ class _DrainingServer(uvicorn.Server):
         return await super().on_tick(counter)
 
 
+def _allow_more_files() -> None:
+    """The usual 1,024 are 500 relayed streams. macOS refuses limits that it calls allowed, so halve until one holds."""
+    usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_FILES if most == resource.RLIM_INFINITY else most
+    while 0 <= usual < wanted:
+        with suppress(ValueError, OSError):
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+        wanted //= 2
+
+
 def run(app: FastAPI, bound: socket.socket, drain_seconds: float) -> None:
     """Serve on a socket from `lifetime.bind` until SIGINT, or until SIGTERM and the end of the running requests."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 is 500 relayed streams
+    _allow_more_files()
     try:
         bound.listen(BACKLOG)
     except OSError as error:

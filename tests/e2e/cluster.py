@@ -166,7 +166,7 @@ class Cluster(ExitStack):
 
     def free_port(self):
         """A port that stays ours until exit."""
-        return self.enter_context(lifetime.bind(HOST, 0)).getsockname()[1]
+        return self.enter_context(lifetime.reserve(HOST))
 
     def start(self, module, *arguments, key=None, port=None, env=None):
         """`python -m module arguments --port PORT`. `key` is what the part's client sends."""

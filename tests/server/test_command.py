@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from baton_protocol import flags
+from baton_protocol import flags, lifetime
 from baton_protocol.errors import StartupError
 from baton_protocol.settings import ServeSettings
 from baton_server.launcher.plan import make_plan
@@ -33,6 +33,8 @@ def plan(argv, gpus):
         (["serve", "--decode", "0"], {}, "--decode"),
         (["serve"], {"BATON_DEVICE": "tpu"}, "BATON_DEVICE 'tpu'"),
         (["serve"], {"BATON_LEASE_SECONDS": "nan"}, "BATON_LEASE_SECONDS"),
+        (["serve", "--stuck-seconds", "0.1"], {}, "--stuck-seconds '0.1'"),
+        (["serve", "--indexer-logits-mb", "1e300"], {}, "--indexer-logits-mb '1e300'"),
         (["serve", "--api-key", "sécret"], {}, "--api-key: must be printable ASCII"),
         (["router"], {"BATON_CLUSTER_SECRET": ""}, "set BATON_CLUSTER_SECRET"),
         (["router", "--worker", "host:1"], {"BATON_CLUSTER_SECRET": "s"}, "--worker 'host:1'"),
@@ -88,7 +90,7 @@ def test_a_child_reads_back_its_settings_and_its_command_line_has_no_secret(monk
         ("--colocated 1 --prefill 1", 0, [("prefill", [], 0, 2), ("both", [], 0, 2)]),
         ("--decode 2", 2, [("prefill", [0], 0, 2), ("decode", [1], 1, 1), ("decode", [0], 0, 2)]),
         ("--decode-tensor-parallel-size 2", 3, [("prefill", [0], 0, 1), ("decode", [1, 2], 1, 1)]),
-        ("--decode-tensor-parallel-size 2", 2, [("prefill", [0], 0, 2), ("decode", [0, 1], 1, 2)]),
+        ("--decode-tensor-parallel-size 2 --num-pages 9", 2, [("prefill", [0], 0, 2), ("decode", [0, 1], 1, 2)]),
         ("--tensor-parallel-size 2", 3, [("prefill", [0, 1], 0, 2), ("decode", [0, 1], 0, 2)]),
     ],
 )
@@ -101,3 +103,17 @@ def test_gpus_are_handed_out_in_order_and_shared_when_too_few(argv, gpus, expect
 def test_a_worker_wider_than_the_machine_is_refused():
     with pytest.raises(StartupError, match="size of 4 needs as many GPUs, and there are 2"):
         plan("--tensor-parallel-size 4", 2)
+
+
+def test_two_caches_on_one_gpu_must_be_given_their_size():
+    with pytest.raises(StartupError, match="two caches on GPU 0; give --num-pages"):
+        plan("--decode-tensor-parallel-size 2", 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can hold the port")
+def test_a_reserved_port_is_let_go_where_a_child_could_not_share_it(monkeypatch):
+    with lifetime.reserve("127.0.0.1") as port, socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+        stranger.bind(("127.0.0.1", port))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with lifetime.reserve("127.0.0.1") as port, socket.socket() as child:
+        child.bind(("127.0.0.1", port))

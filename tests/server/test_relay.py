@@ -83,6 +83,7 @@ def test_a_failed_context_leg_is_released_and_sent_again_under_a_new_id(bench):
     assert text_of(whole(router, **TEXT)) == ANSWER
     first, second = (params(prefill, leg)["disagg_request_id"] for leg in (0, 1))
     assert first != second
+    assert [params(prefill, leg)["retried"] for leg in (0, 1)] == [False, True]
     wait_until(lambda: first in prefill.released, "the release")
 
 

@@ -53,7 +53,8 @@ def test_a_bad_body_is_refused_before_any_worker_sees_it(bench):
     unknown_charset = {"content-type": "application/json; charset=punycode"}
     error_of(router.http.post("/v1/completions", content=BODY, headers=unknown_charset), 415)
     huge = b" " * (web.MAX_BODY_BYTES + 1)
-    for content in (huge, iter([huge])):
+    crowded = [b'{"prompt": "x", "extra": [' + b"[]," * 2**20 + b"0]}", b'{"prompt": [' + b"0," * 2**22 + b"0, 0]}"]
+    for content in (huge, iter([huge]), *crowded):
         error_of(router.http.post("/v1/completions", content=content), 413)
     assert not prefill.legs
 

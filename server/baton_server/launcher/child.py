@@ -5,13 +5,13 @@ import logging
 import os
 import signal
 import subprocess
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
 
-from baton_protocol import lifetime
+from baton_protocol import flags, lifetime
 from baton_protocol.errors import STARTUP_EXIT_CODE, StartupError
 from baton_protocol.settings import Settings
 
@@ -32,7 +32,7 @@ class Child:
     name: str
     module: str
     settings: Settings
-    env: Mapping[str, str]
+    error_file: str  # where it says why it cannot start, so that what stops every part is shown once
     probe: Callable[[], Awaitable[bool]]  # whether it is well; may never return
     hang_seconds: float
     process: subprocess.Popen[bytes] | None = None
@@ -42,10 +42,11 @@ class Child:
     async def keep_running(self) -> None:
         """Raises `StartupError` if starting it again would not help."""
         while True:
-            self.process = lifetime.spawn(self.module, self.settings, env=self.env)
+            env = {} if self.has_been_well else {flags.ERROR_FILE_VARIABLE: self.error_file}
+            self.process = lifetime.spawn(self.module, self.settings, env=env)
             self.failed_starts += 1
             code = await self._watch(self.process)
-            if code == STARTUP_EXIT_CODE:
+            if code == STARTUP_EXIT_CODE and not self.has_been_well:  # what has worked once may work again
                 raise Refused(f"the {self.name} could not start")
             ending = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
             if not self.has_been_well and self.failed_starts >= FIRST_START_TRIES:

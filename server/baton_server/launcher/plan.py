@@ -59,6 +59,9 @@ def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], 
 
     router_port = reserve(settings.host, settings.port)
     placed = place([ranks for _, ranks in settings.workers], gpus)
+    shared = [gpu for gpu in range(gpus) if len({group for group in placed if gpu in group}) > 1]
+    if shared and not settings.num_pages:  # each cache would size itself to all of the free memory
+        raise StartupError(f"workers of unequal size would keep two caches on GPU {shared[0]}; give --num-pages")
     caches = {
         group: CacheSettings(**passed_on(LeaseSettings), port=reserve(LOOPBACK, 0)) for group in dict.fromkeys(placed)
     }

@@ -5,7 +5,6 @@ import logging
 import signal
 import tempfile
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -24,11 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class Launcher:
-    def __init__(self, plan: Plan, session: aiohttp.ClientSession, env: Mapping[str, str]) -> None:
+    def __init__(self, plan: Plan, session: aiohttp.ClientSession, error_file: str) -> None:
         self.plan, self.session = plan, session
         router = plan.router
         self.url = lifetime.http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(router.host, router.host), router.port)
-        child = partial(Child, env=env, hang_seconds=router.worker_timeout)
+        child = partial(Child, error_file=error_file, hang_seconds=router.worker_timeout)
         self.workers = [
             child(f"{each.role} worker", "baton_workers.worker", each, probe=partial(self._worker_is_well, each))
             for each in plan.workers
@@ -95,7 +94,7 @@ class Launcher:
         await asyncio.gather(*(worker.stop(EXIT_SECONDS) for worker in self.workers))
 
 
-async def _run(plan: Plan, env: Mapping[str, str]) -> None:
+async def _run(plan: Plan, error_file: str) -> None:
     """Ctrl-C stops at once. SIGTERM drains, and a second signal ends that."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -112,7 +111,7 @@ async def _run(plan: Plan, env: Mapping[str, str]) -> None:
         return caught.result()
 
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
-        launcher = Launcher(plan, session, env)
+        launcher = Launcher(plan, session, error_file)
         try:
             if await until_signal(asyncio.create_task(launcher.supervise())) == signal.SIGTERM:
                 await until_signal(asyncio.create_task(launcher.drain()))
@@ -126,10 +125,10 @@ def main(argv: list[str]) -> None:
     with ExitStack() as held, tempfile.NamedTemporaryFile("w+", encoding="utf-8", prefix="baton-") as errors:
 
         def reserve(host: str, port: int) -> int:
-            return held.enter_context(lifetime.bind(host, port)).getsockname()[1]
+            return held.enter_context(lifetime.reserve(host, port))
 
         plan = make_plan(settings, 0 if settings.device == "cpu" else count_gpus(), reserve)
         try:
-            asyncio.run(_run(plan, {flags.ERROR_FILE_VARIABLE: errors.name}))
+            asyncio.run(_run(plan, errors.name))
         except Refused as error:
             raise StartupError(errors.readline() or str(error)) from None

@@ -14,7 +14,7 @@ import orjson
 from baton_protocol import chunks
 from baton_protocol.cluster import Fingerprint, Role
 from baton_protocol.errors import RETRY_AFTER_SECONDS, ApiError
-from baton_protocol.handoff import CREATED_HEADER, HANDOFF_FIELDS
+from baton_protocol.handoff import CREATED_HEADER, HANDOFF_FIELDS, RequestType
 from baton_protocol.openai import ChatRequest, CompletionRequest
 from baton_protocol.settings import RouterSettings
 from baton_server.router.metrics import Metrics
@@ -161,10 +161,13 @@ class Relay:
             self.policy.remember(cache.id, cache.pages_total, self.prefix)
         return worker
 
+    def _params(self, request_type: RequestType, disagg_id: str) -> dict[str, Any]:
+        return {"request_type": request_type, "disagg_request_id": disagg_id, "retried": bool(self.failed)}
+
     async def _context_leg(self, worker: Worker) -> None:
         self._release()
         self.leg, self.disagg_id, self.lease = "context", secrets.token_hex(16), (worker, worker.info.cache.id)
-        params = {"request_type": "context_only", "disagg_request_id": self.disagg_id}
+        params = self._params("context_only", self.disagg_id)
         body = self.body | {"stream": False, "disaggregated_params": params | {"return_prompt_token_ids_b64": True}}
         serving = identity(worker.info)
         self.context = orjson.loads(await worker.call(self.path, body, self.headers))
@@ -186,14 +189,10 @@ class Relay:
     def _generation_body(self, only_if_cached: bool) -> dict[str, Any]:
         delivered = [self.transcript.tokens[choice] for choice in range(self.choices)]
         if self.context is None:
-            params = {"request_type": "context_and_generation", "disagg_request_id": secrets.token_hex(16)}
+            params = self._params("context_and_generation", secrets.token_hex(16))
             extra = {"resume_tokens": delivered} if self.transcript.events else {"only_if_cached": only_if_cached}
             return self.body | {"disaggregated_params": params | extra}
-        common = {
-            "request_type": "generation_only",
-            "disagg_request_id": self.disagg_id,
-            "ctx_usage": self.context["usage"],
-        }
+        common = self._params("generation_only", self.disagg_id) | {"ctx_usage": self.context["usage"]}
         each = [
             choice["disaggregated_params"]
             | common

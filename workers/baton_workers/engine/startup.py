@@ -12,6 +12,7 @@ import torch
 from baton_kernels.layout import PAGE_SIZE, CacheLayout
 from baton_kernels.spec import Limits, UnsupportedError
 from baton_kernels.workspace import Workspace
+from baton_protocol import lifetime
 from baton_protocol.cluster import PROTOCOL_VERSION, Fingerprint
 from baton_protocol.errors import StartupError
 from baton_protocol.settings import WorkerSettings
@@ -58,6 +59,7 @@ def rank_devices(settings: WorkerSettings) -> list[int]:
 
 def build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Rank:
     """`owner` names the worker to its cache, and is the same on every rank."""
+    lifetime.keep_freed_memory()
     try:
         return _build(settings, folder, rank, owner)
     except UnsupportedError as error:

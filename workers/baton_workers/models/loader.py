@@ -1,7 +1,5 @@
 """From a config to a model on a device, and what that will cost in memory."""
 
-import ctypes
-import platform
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,7 +25,6 @@ from baton_workers.models.shard import Shard
 from baton_workers.models.weights import CheckpointWeights, DummyWeights, Weights, blocks
 
 GPU = torch.device("cuda")
-MALLOC_OPTIONS = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 
 
 @dataclass(frozen=True)
@@ -85,8 +82,6 @@ def load_model(config: ModelConfig, folder: Path | None, options: LoadOptions) -
             model = Transformer(ctx, weights)
     except UnsupportedError as error:
         raise StartupError(str(error)) from error
-    if device.type == "cpu":
-        _keep_freed_memory()
     return model
 
 
@@ -132,13 +127,6 @@ def activation_bytes(
         total += ragged + 3 * size * max(TILE_VALUES, limits.context * layout.key_dim)
         total += 4 * config.hidden * max(config.vocab_size, 6 * config.mlp_width) // ranks
     return total
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, and each layer then pays page faults for its tensors."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _spec(

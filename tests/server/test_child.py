@@ -1,0 +1,35 @@
+"""Supervision of a child that cannot start."""
+
+import asyncio
+
+import pytest
+
+from baton_protocol.errors import StartupError
+from baton_protocol.settings import Settings
+from baton_server.launcher import child
+
+
+def test_a_part_that_keeps_crashing_is_retried_with_longer_pauses_and_then_given_up(monkeypatch, caplog):
+    monkeypatch.setattr(child, "MAX_BACKOFF_SECONDS", 2)
+    never_well = asyncio.Event().wait
+    part = child.Child("part", "tests.no_such_module", Settings(), "", probe=never_well, hang_seconds=1)
+    with pytest.raises(StartupError, match="the part exited with code 1, and failed to start 3 times"):
+        asyncio.run(part.keep_running())
+    assert [message.rpartition("again ")[2] for message in caplog.messages] == ["in 1 s", "in 2 s"]
+
+
+@pytest.mark.parametrize("has_been_well", [False, True])
+def test_a_part_that_refuses_to_start_is_given_up_only_if_it_never_ran(monkeypatch, tmp_path, has_been_well):
+    class Enough(Exception):
+        pass
+
+    def stop_at_the_restart(*_):
+        raise Enough
+
+    monkeypatch.setattr(child.log, "warning", stop_at_the_restart)
+    errors = tmp_path / "errors"
+    lacks_a_secret = child.Child("router", "baton_server.router", Settings(), str(errors), asyncio.Event().wait, 1)
+    lacks_a_secret.has_been_well = has_been_well
+    with pytest.raises(Enough if has_been_well else child.Refused):
+        asyncio.run(lacks_a_secret.keep_running())
+    assert errors.exists() != has_been_well  # once it has run, its complaints go to the log
