@@ -1,7 +1,6 @@
-"""What the router's and the workers' HTTP servers share: errors, keys, request ids, bodies, streams and draining."""
+"""What the router's and the workers' HTTP servers share: errors, keys, request ids, streams and draining."""
 
 import asyncio
-import codecs
 import hmac
 import logging
 import re
@@ -10,7 +9,7 @@ import secrets
 import signal
 import socket
 import time
-from collections.abc import AsyncGenerator, Awaitable, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -19,7 +18,6 @@ from typing import Any, TypeVar
 import orjson
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from pydantic import BaseModel, ValidationError
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -28,22 +26,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton_protocol import logs
 from baton_protocol.errors import ApiError, StartupError
 
-MAX_BODY_BYTES = 32 << 20
-MAX_DEPTH = 64
-# Parsing holds the interpreter's lock, and takes time for each value. Text is counted too, which needs no parsing.
-MAX_MARKS = {b"[": 1 << 20, b"{": 1 << 20, b",": 1 << 22}
+CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
 MAX_FILES = 1 << 20
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so it is not closed as they reuse it
 BACKLOG = 4096
 
 _CLIENT_LEFT = 499  # in the log only, as nginx has it
-_INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
-_CHARSETS = {"utf-8", "ascii", "iso8859-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be"}
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)  # it is written to logs and headers
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-M = TypeVar("M", bound=BaseModel)
+Handler = Callable[[Request], Awaitable[Response]]
 
 
 @dataclass
@@ -70,9 +63,13 @@ def check_bearer(headers: Headers, key: str) -> None:
 
 @dataclass
 class _Gate:
-    """Plain ASGI, because Starlette's middleware base class costs a task and a queue for every chunk."""
+    """Plain ASGI, because Starlette's middleware base class costs a task and a queue for every chunk.
+
+    It calls the handlers of generation requests itself, which spares each leg the framework's layers.
+    """
 
     app: ASGIApp
+    generators: Mapping[str, Handler]
     key: str | None
     public: Collection[str]
     traffic: Traffic
@@ -93,14 +90,15 @@ class _Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
-        generates = scope["method"] == "POST" and scope["path"].startswith("/v1/")
+        generates = scope["method"] == "POST" and scope["path"] in self.generators
         self.traffic.active += generates
         try:
             if self.key is not None and scope["path"] not in self.public:
                 check_bearer(headers, self.key)
             if generates and self.traffic.draining:
                 raise ApiError(503, "The server is shutting down.", code="draining")
-            await self.app(scope, receive, send_with_id)
+            respond = await self.generators[scope["path"]](Request(scope, receive)) if generates else self.app
+            await respond(scope, receive, send_with_id)
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as error:
@@ -121,96 +119,26 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return error_response(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}"))
 
 
-def create_app(title: str, *, key: str | None, public: Collection[str] = ("/health",), **options: Any) -> FastAPI:
+def create_app(
+    title: str,
+    chat: Handler,
+    complete: Handler,
+    *,
+    key: str | None,
+    public: Collection[str] = ("/health",),
+    **options: Any,
+) -> FastAPI:
     """An app whose routes raise `ApiError`, find their id in `logs.request_id`, and need `key` unless `public`."""
     app = FastAPI(title=title, redoc_url=None, exception_handlers={HTTPException: _no_such_route}, **options)
     app.state.traffic = Traffic()
-    app.add_middleware(_Gate, key=key, public=public, traffic=app.state.traffic)
+    app.add_middleware(
+        _Gate,
+        generators={CHAT_PATH: chat, COMPLETIONS_PATH: complete},
+        key=key,
+        public=public,
+        traffic=app.state.traffic,
+    )
     return app
-
-
-def _charset(raw: bytes, content_type: str) -> str:
-    if raw.startswith(codecs.BOM_UTF8):
-        return "utf-8"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    named = re.search(r'charset="?([\w-]+)', content_type, re.IGNORECASE | re.ASCII)
-    if not named:
-        return "utf-8"
-    with suppress(LookupError):
-        if (name := codecs.lookup(named[1]).name) in _CHARSETS:
-            return name
-    raise ApiError(415, f"The charset {named[1]} is not supported. Send UTF-8.")
-
-
-def _may_be_deep(raw: bytes) -> bool:
-    """Whether it has more brackets than a body may have levels. On a long prompt `find` is far faster than `count`."""
-    found = 0
-    for bracket in b"[{":
-        place = -1
-        while found <= MAX_DEPTH and (place := raw.find(bracket, place + 1)) >= 0:
-            found += 1
-    return found > MAX_DEPTH
-
-
-def parse_json(raw: bytes, content_type: str = "") -> dict[str, Any]:
-    """orjson itself refuses NaN, infinities, lone surrogates and broken UTF-8."""
-    charset = _charset(raw, content_type)
-    for mark, limit in MAX_MARKS.items():
-        if len(raw) > limit and raw.count(mark) > limit:
-            raise ApiError(413, f"The body has more than {limit:,} of '{mark.decode()}'.", code="request_too_large")
-    try:
-        body = orjson.loads(raw.removeprefix(codecs.BOM_UTF8) if charset == "utf-8" else raw.decode(charset))
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    if _may_be_deep(raw):
-        level: list[Any] = [body]
-        for _ in range(MAX_DEPTH):
-            members = (each.values() if type(each) is dict else each for each in level)
-            level = [value for values in members for value in values if type(value) in (dict, list)]
-        if level:
-            raise ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
-    return body
-
-
-async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> dict[str, Any]:
-    too_large = ApiError(413, f"The body is larger than {limit / (1 << 20):g} MiB.", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    pieces, size = [], 0
-    async for piece in request.stream():
-        size += len(piece)
-        if size > limit:
-            raise too_large
-        pieces.append(piece)
-    raw, content_type = b"".join(pieces), request.headers.get("content-type", "")
-    if size <= _INLINE_BYTES:
-        return parse_json(raw, content_type)
-    return await asyncio.to_thread(parse_json, raw, content_type)
-
-
-def _path(body: Any, error: Any) -> list[str]:
-    """Where in the body a validation error is. pydantic's own location also names the members of unions."""
-    path = []
-    for step in error["loc"]:
-        with suppress(LookupError, TypeError):
-            body = body[step]
-            path.append(str(step))
-    return [*path, str(error["loc"][-1])] if error["type"] == "missing" else path
-
-
-def validate(schema: type[M], body: dict[str, Any]) -> M:
-    """Raises a 400 that names the field. Of a union's complaints, the one that got furthest is the useful one."""
-    try:
-        return schema.model_validate(body)
-    except ValidationError as invalid:
-        errors = invalid.errors(include_url=False, include_context=False, include_input=False)
-    rivals = [error for error in errors[:100] if error["loc"][:1] == errors[0]["loc"][:1]]
-    error = max(rivals, key=lambda error: (len(_path(body, error)), not error["type"].endswith("_type")))
-    param, reason = ".".join(_path(body, error)), error["msg"].removeprefix("Value error, ")
-    raise ApiError(400, f"{param}: {reason}" if param else reason, param=param or None)
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:

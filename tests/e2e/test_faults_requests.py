@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from baton_protocol import openai, web
+from baton_protocol import bodies, openai
 from tests.checkpoints import POSITIONS, VOCABULARY
 from tests.e2e.client import abandoned, error_of, finish_of, open_stream, stream, text_of, tokens_of, whole
 from tests.e2e.cluster import Cluster, wait_until
@@ -172,7 +172,7 @@ def test_what_passes_a_limit_is_refused_and_the_server_goes_on(router):
     for broken in ("not base64", "AAA=", "/////w=="):
         params = {"request_type": "generation_only", "first_gen_tokens": [5]}
         error_of(router.decode.post("/v1/completions", prompt_token_ids_b64=broken, disaggregated_params=params), 400)
-    error_of(router.http.post("/v1/completions", content=iter([b" " * web.MAX_BODY_BYTES, b"{}"])), 413)
+    error_of(router.http.post("/v1/completions", content=iter([b" " * bodies.MAX_BODY_BYTES, b"{}"])), 413)
     assert len(tokens_of(whole(router, **request(5)))) == 12
 
 

@@ -11,7 +11,7 @@ from collections import deque
 from fastapi import Request
 from pydantic import Field
 
-from baton_protocol import chunks, flags, lifetime, logs, web
+from baton_protocol import bodies, chunks, flags, lifetime, logs, web
 from baton_protocol.cluster import CacheInfo, Role, WorkerInfo
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import CREATED_HEADER
@@ -71,13 +71,11 @@ class StandIn:
         self.last_caller = None
         self.silent = False  # polls get no answer
         self.holds_prompts = False
-        self.app = web.create_app("stand-in", key=secret)
+        self.app = web.create_app("stand-in", self.generate, self.generate, key=secret)
         self.app.get("/health")(lambda: "ok")
         self.app.get("/worker_info")(self.worker_info)
         self.app.post("/release")(self.release)
         self.app.post("/tokenize")(lambda: {"tokens": [1, 2], "count": 2})
-        for path in ("/v1/completions", "/v1/chat/completions"):
-            self.app.add_route(path, self.generate, ["POST"])
 
     @property
     def active(self):
@@ -90,10 +88,10 @@ class StandIn:
         return web.json_response(self.info.model_dump() | draining)
 
     async def release(self, request: Request):
-        self.released.append((await web.read_json(request))["disagg_request_id"])
+        self.released.append((await bodies.read_json(request))["disagg_request_id"])
 
     async def generate(self, request: Request):
-        body = await web.read_json(request)
+        body = await bodies.read_json(request)
         self.legs.append((logs.request_id.get(), body))
         self.last_caller, leg = request.client, _Leg(body, request)
         if leg.params[0].get("only_if_cached") and not self.holds_prompts:
@@ -129,7 +127,7 @@ class _Leg:
     """An answer's tokens follow from the seed, after whichever tokens the router says came first."""
 
     def __init__(self, body, request):
-        self.body, self.chat = body, "chat" in request.url.path
+        self.body, self.chat = body, "chat" in request.scope["path"]
         params = body.get("disaggregated_params") or {}
         self.params = params if isinstance(params, list) else [params]
         self.kind = self.params[0].get("request_type")

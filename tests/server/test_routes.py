@@ -6,7 +6,7 @@ import logging
 
 import pytest
 
-from baton_protocol import logs, web
+from baton_protocol import bodies, logs
 from baton_protocol.handoff import HANDOFF_FIELDS
 from tests.e2e.client import error_of, stream, text_of, whole
 from tests.e2e.cluster import wait_until
@@ -32,7 +32,7 @@ def test_ordinary_variations_of_a_body_work(bench):
         response = router.http.post("/v1/completions", content=content, headers={"content-type": content_type})
         assert text_of(response.json()) == expected_text(1, 8)
         assert prefill.legs[-1][1]["prompt"] == "héllo"
-    assert router.http.post("/v1/completions", content=nested(web.MAX_DEPTH)).status_code == 200
+    assert router.http.post("/v1/completions", content=nested(bodies.MAX_DEPTH)).status_code == 200
     assert whole(router, prompt="[{" * 1000)
 
 
@@ -46,13 +46,13 @@ def test_a_bad_body_is_refused_before_any_worker_sees_it(bench):
         b'{"prompt": "\\ud800"}',
         b'{"prompt": "x", "temperature": NaN}',
         b'{"prompt": "x", "temperature": 1e999}',
-        nested(web.MAX_DEPTH + 1),
+        nested(bodies.MAX_DEPTH + 1),
         nested(100_000),
     ]:
         error_of(router.http.post("/v1/completions", content=content), 400)
     unknown_charset = {"content-type": "application/json; charset=punycode"}
     error_of(router.http.post("/v1/completions", content=BODY, headers=unknown_charset), 415)
-    huge = b" " * (web.MAX_BODY_BYTES + 1)
+    huge = b" " * (bodies.MAX_BODY_BYTES + 1)
     crowded = [b'{"prompt": "x", "extra": [' + b"[]," * 2**20 + b"0]}", b'{"prompt": [' + b"0," * 2**22 + b"0, 0]}"]
     for content in (huge, iter([huge]), *crowded):
         error_of(router.http.post("/v1/completions", content=content), 413)

@@ -9,7 +9,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 
-from baton_protocol import web
+from baton_protocol import bodies, web
 from baton_protocol.cluster import Role, WorkerInfo
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import HANDOFF_FIELDS
@@ -33,7 +33,7 @@ def _shared(request: Request) -> Shared:
 
 
 def _takes(schema: type) -> dict[str, Any]:
-    """Bodies are read by `web.read_json`, so FastAPI has to be told their schemas."""
+    """Bodies are read by `bodies.read_json`, so FastAPI has to be told their schemas."""
     reference = {"$ref": f"#/components/schemas/{schema.__name__}"}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": reference}}}}
 
@@ -45,17 +45,17 @@ def _check_model(pool: Pool, name: str | None) -> None:
 
 
 async def _read(request: Request, schema: type[R]) -> tuple[dict[str, Any], R]:
-    body = await web.read_json(request)
+    body = await bodies.read_json(request)
     for name in HANDOFF_FIELDS:
         if body.pop(name, None) is not None:
             raise refusal(name, "only routers send this field")
-    parsed = web.validate(schema, body)
+    parsed = bodies.validate(schema, body)
     _check_model(_shared(request).pool, parsed.model)
     return body, parsed
 
 
 async def _generate(request: Request, body: dict[str, Any], parsed: ChatRequest | CompletionRequest) -> Response:
-    answer = Relay(_shared(request), request.scope["route"].path, body, parsed).answer()
+    answer = Relay(_shared(request), request.scope["path"], body, parsed).answer()
     if parsed.stream:
         return web.EventStream(answer)
 
@@ -70,7 +70,7 @@ async def _ask_any_worker(request: Request, body: dict[str, Any]) -> Response:
     workers = _shared(request).pool.ready(*get_args(Role))
     for worker in sorted(workers, key=lambda worker: (worker.info.role == "decode", worker.load)):
         try:
-            reply = await web.while_connected(request.receive, worker.call(request.scope["route"].path, body))
+            reply = await web.while_connected(request.receive, worker.call(request.scope["path"], body))
         except LegError:
             continue
         return Response(reply, media_type="application/json")
@@ -89,13 +89,13 @@ def _model_card(pool: Pool) -> dict[str, Any]:
     }
 
 
-@routes.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
+@routes.post(web.CHAT_PATH, openapi_extra=_takes(ChatRequest))
 async def chat(request: Request) -> Response:
     """Answer a conversation, whole or as server-sent events."""
     return await _generate(request, *await _read(request, ChatRequest))
 
 
-@routes.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
+@routes.post(web.COMPLETIONS_PATH, openapi_extra=_takes(CompletionRequest))
 async def complete(request: Request) -> Response:
     """Continue one prompt or several, given as text or as token ids."""
     return await _generate(request, *await _read(request, CompletionRequest))
@@ -154,7 +154,7 @@ async def metrics(request: Request) -> Response:
 async def join(request: Request) -> Response:
     shared = _shared(request)
     web.check_bearer(request.headers, shared.settings.cluster_secret)
-    info = web.validate(WorkerInfo, await web.read_json(request))
+    info = bodies.validate(WorkerInfo, await bodies.read_json(request))
     try:
         info.url = base_url(info.url)
     except ValueError as error:
@@ -178,7 +178,9 @@ def _describe_api(app: FastAPI, settings: RouterSettings) -> None:
 def create_router(settings: RouterSettings) -> FastAPI:
     pool = Pool(settings)
     public = ("/health", "/workers")  # workers join with the cluster secret, not the API key
-    app = web.create_app("Baton", key=settings.api_key, public=public, lifespan=lambda _: pool.running())
+    app = web.create_app(
+        "Baton", chat, complete, key=settings.api_key, public=public, lifespan=lambda _: pool.running()
+    )
     app.state.shared = Shared(settings, pool, POLICIES[settings.routing](), Metrics())
     app.include_router(routes)
     if settings.cors_origin:

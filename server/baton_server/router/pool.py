@@ -53,6 +53,7 @@ class Pool:
             connector=aiohttp.TCPConnector(limit=0, use_dns_cache=False),
             timeout=aiohttp.ClientTimeout(),  # none: a leg may take any time while its worker answers polls
             headers={"authorization": f"Bearer {self.settings.cluster_secret}"},
+            skip_auto_headers=("accept", "accept-encoding", "user-agent"),
             cookie_jar=aiohttp.DummyCookieJar(),
         ) as self._session:
             for url in self.settings.worker:

@@ -94,7 +94,10 @@ class Worker:
         with self._open_leg() as leg:
             async with asyncio.timeout(None) as leg.waiting:
                 leg.response = await self.session.post(
-                    self.url + path, data=aiohttp.BytesPayload(orjson.dumps(body)), headers=headers
+                    self.url + path,
+                    data=aiohttp.BytesPayload(orjson.dumps(body)),
+                    headers=headers,
+                    allow_redirects=False,
                 )
             async with leg.response as response:
                 if response.status != 200:

@@ -12,7 +12,7 @@ from pathlib import Path
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 
-from baton_protocol import lifetime, web
+from baton_protocol import bodies, lifetime, web
 from baton_protocol.cluster import WorkerInfo
 from baton_protocol.errors import ApiError, StartupError
 from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest
@@ -22,7 +22,7 @@ from baton_workers.api.service import Service
 from baton_workers.engine.interface import Engine
 from baton_workers.text.model_text import ModelText
 
-MAX_LEG_BYTES = 4 * web.MAX_BODY_BYTES  # a leg is a client's body, written again, and the handoff's fields
+MAX_LEG_BYTES = 4 * bodies.MAX_BODY_BYTES  # a leg is a client's body, written again, and the handoff's fields
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,13 @@ class WorkerApp:
         self._service = Service(engine, text, self._model)
         self.refusal: str | None = None  # why a router would not have this worker
         self.app = app = web.create_app(
-            "Baton worker", key=settings.cluster_secret, public=("/health", "/metrics"), lifespan=self._lifespan
+            "Baton worker",
+            self._generate,
+            self._generate,
+            key=settings.cluster_secret,
+            public=("/health", "/metrics"),
+            lifespan=self._lifespan,
         )
-        # Plain Starlette routes: FastAPI's would solve dependencies for each request, and there are none.
-        app.add_route("/v1/chat/completions", self._generate, ["POST"])
-        app.add_route("/v1/completions", self._generate, ["POST"])
         app.add_route("/release", self._release, ["POST"])
         app.add_route("/tokenize", self._convert, ["POST"])
         app.add_route("/detokenize", self._convert, ["POST"])
@@ -47,23 +49,23 @@ class WorkerApp:
         app.add_route("/metrics", self._metrics, ["GET"])
 
     async def _generate(self, request: Request) -> Response:
-        body = await web.read_json(request, MAX_LEG_BYTES)
+        body = await bodies.read_json(request, MAX_LEG_BYTES)
         stamp = request.headers.get(CREATED_HEADER, "")
         created = int(stamp) if stamp.isdecimal() and len(stamp) < 19 else int(time.time())
 
         async def respond() -> Response:
-            answer = await self._service.answer(body, chat="chat" in request.scope["path"], created=created)
+            answer = await self._service.answer(body, chat=request.scope["path"] == web.CHAT_PATH, created=created)
             return web.EventStream(answer.events()) if answer.streams else web.json_response(await answer.whole())
 
         return await web.while_connected(request.receive, respond())
 
     async def _release(self, request: Request) -> Response:
-        self._engine.release(str(web.validate(ReleaseRequest, await web.read_json(request)).disagg_request_id))
+        self._engine.release(str(bodies.validate(ReleaseRequest, await bodies.read_json(request)).disagg_request_id))
         return web.json_response({})
 
     async def _convert(self, request: Request) -> Response:
         convert = self._service.tokenize if request.scope["path"] == "/tokenize" else self._service.detokenize
-        return web.json_response(await asyncio.to_thread(convert, await web.read_json(request, MAX_LEG_BYTES)))
+        return web.json_response(await asyncio.to_thread(convert, await bodies.read_json(request, MAX_LEG_BYTES)))
 
     async def _worker_info(self, request: Request) -> Response:
         return web.json_response((await self._describe()).model_dump())

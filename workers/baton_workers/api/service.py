@@ -8,6 +8,7 @@ from contextvars import copy_context
 from typing import Any
 
 from baton_protocol import logs, token_ids
+from baton_protocol.bodies import validate
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import Handoff
 from baton_protocol.openai import (
@@ -19,7 +20,6 @@ from baton_protocol.openai import (
     TokenizeRequest,
     refusal,
 )
-from baton_protocol.web import validate
 from baton_workers.api.answer import Answer
 from baton_workers.api.plan import Leg, Planner
 from baton_workers.api.prompts import MAX_TOKENIZE_TOKENS, PromptReader

@@ -1,0 +1,107 @@
+"""A request's body: read within its limits, parsed, and checked against a schema."""
+
+import asyncio
+import codecs
+import re
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import orjson
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+
+from baton_protocol.errors import ApiError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 64
+# Parsing holds the interpreter's lock, and takes time for each value. Text is counted too, which needs no parsing.
+MAX_MARKS = {b"[": 1 << 20, b"{": 1 << 20, b",": 1 << 22}
+
+_INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
+_CHARSETS = {"utf-8", "ascii", "iso8859-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be"}
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def _charset(raw: bytes, content_type: str) -> str:
+    if raw.startswith(codecs.BOM_UTF8):
+        return "utf-8"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    named = re.search(r'charset="?([\w-]+)', content_type, re.IGNORECASE | re.ASCII)
+    if not named:
+        return "utf-8"
+    with suppress(LookupError):
+        if (name := codecs.lookup(named[1]).name) in _CHARSETS:
+            return name
+    raise ApiError(415, f"The charset {named[1]} is not supported. Send UTF-8.")
+
+
+def _may_be_deep(raw: bytes) -> bool:
+    """Whether it has more brackets than a body may have levels. On a long prompt `find` is far faster than `count`."""
+    found = 0
+    for bracket in b"[{":
+        place = -1
+        while found <= MAX_DEPTH and (place := raw.find(bracket, place + 1)) >= 0:
+            found += 1
+    return found > MAX_DEPTH
+
+
+def parse_json(raw: bytes, content_type: str = "") -> dict[str, Any]:
+    """orjson itself refuses NaN, infinities, lone surrogates and broken UTF-8."""
+    charset = _charset(raw, content_type)
+    for mark, limit in MAX_MARKS.items():
+        if len(raw) > limit and raw.count(mark) > limit:
+            raise ApiError(413, f"The body has more than {limit:,} of '{mark.decode()}'.", code="request_too_large")
+    try:
+        body = orjson.loads(raw.removeprefix(codecs.BOM_UTF8) if charset == "utf-8" else raw.decode(charset))
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    if _may_be_deep(raw):
+        level: list[Any] = [body]
+        for _ in range(MAX_DEPTH):
+            members = (each.values() if type(each) is dict else each for each in level)
+            level = [value for values in members for value in values if type(value) in (dict, list)]
+        if level:
+            raise ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
+    return body
+
+
+async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> dict[str, Any]:
+    too_large = ApiError(413, f"The body is larger than {limit / (1 << 20):g} MiB.", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    pieces, size = [], 0
+    async for piece in request.stream():
+        size += len(piece)
+        if size > limit:
+            raise too_large
+        pieces.append(piece)
+    raw, content_type = b"".join(pieces), request.headers.get("content-type", "")
+    if size <= _INLINE_BYTES:
+        return parse_json(raw, content_type)
+    return await asyncio.to_thread(parse_json, raw, content_type)
+
+
+def _path(body: Any, error: Any) -> list[str]:
+    """Where in the body a validation error is. pydantic's own location also names the members of unions."""
+    path = []
+    for step in error["loc"]:
+        with suppress(LookupError, TypeError):
+            body = body[step]
+            path.append(str(step))
+    return [*path, str(error["loc"][-1])] if error["type"] == "missing" else path
+
+
+def validate(schema: type[M], body: dict[str, Any]) -> M:
+    """Raises a 400 that names the field. Of a union's complaints, the one that got furthest is the useful one."""
+    try:
+        return schema.model_validate(body)
+    except ValidationError as invalid:
+        errors = invalid.errors(include_url=False, include_context=False, include_input=False)
+    rivals = [error for error in errors[:100] if error["loc"][:1] == errors[0]["loc"][:1]]
+    error = max(rivals, key=lambda error: (len(_path(body, error)), not error["type"].endswith("_type")))
+    param, reason = ".".join(_path(body, error)), error["msg"].removeprefix("Value error, ")
+    raise ApiError(400, f"{param}: {reason}" if param else reason, param=param or None)
