@@ -2,12 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
+import orjson
 from pydantic import BeforeValidator, Field
 
 from baton_protocol.openai import MAX_CHOICES, Schema, TokenId, TokenIds
 
 HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # never a client's to send
 CREATED_HEADER = "x-baton-created"  # the response's `created`, the same on every leg
+_IDS_KEY = b',"prompt_token_ids_b64":'  # as a worker writes it. Inside a string, the quotes would be escaped
 
 RequestType = Literal["context_only", "generation_only", "context_and_generation"]
 Handle = Annotated[str, Field(max_length=1024)]  # it is passed on to the cache
@@ -20,7 +22,7 @@ class PromptDetails(Schema):
 
 class ContextUsage(Schema):
     prompt_tokens: int = Field(ge=0)
-    prompt_tokens_details: PromptDetails = PromptDetails()
+    prompt_tokens_details: PromptDetails = Field(default_factory=PromptDetails)
 
 
 class Echo(Schema):
@@ -39,8 +41,8 @@ class DisaggregatedParams(Schema):
     return_prompt_token_ids_b64: bool = False
 
     # generation_only: one choice, as the context leg left it
-    first_gen_tokens: TokenIds = Field(default=[])
-    first_gen_log_probs: list[tuple[float, list[tuple[TokenId, float]]]] = Field(default=[])  # (own, top)
+    first_gen_tokens: TokenIds = Field(default_factory=list)
+    first_gen_log_probs: list[tuple[float, list[tuple[TokenId, float]]]] = Field(default_factory=list)  # (own, top)
     ctx_request_id: RequestId | None = None
     encoded_opaque_state: Handle | None = None  # the lease
     prompt_span: tuple[int, int] | None = None  # this choice's part of the ids; None is all of them
@@ -51,7 +53,7 @@ class DisaggregatedParams(Schema):
 
     # context_and_generation
     only_if_cached: bool = False
-    resume_tokens: list[TokenIds] = Field(default=[])  # what the client already has, for each choice
+    resume_tokens: list[TokenIds] = Field(default_factory=list)  # what the client already has, for each choice
 
 
 class Handoff(Schema):
@@ -68,3 +70,11 @@ class Handoff(Schema):
 
 class ReleaseRequest(Schema):
     disagg_request_id: RequestId
+
+
+def read_context_reply(raw: bytes) -> dict[str, Any]:
+    """The base64 string is cut out before parsing, and stays bytes that orjson will write again as they are."""
+    start = raw.index(_IDS_KEY + b'"')
+    end = raw.index(b'"', start + len(_IDS_KEY) + 1) + 1
+    ids = orjson.Fragment(raw[start + len(_IDS_KEY) : end])
+    return {**orjson.loads(raw[:start] + raw[end:]), "prompt_token_ids_b64": ids}

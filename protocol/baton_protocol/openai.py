@@ -90,6 +90,8 @@ Stops = Annotated[
 
 
 class Schema(BaseModel):
+    """Mutable defaults come from factories: pydantic would deep-copy a plain one for each request."""
+
     model_config = ConfigDict(allow_inf_nan=False)
     unsupported: ClassVar[frozenset[str]] = frozenset()
 
@@ -133,7 +135,7 @@ class Message(Schema):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -179,7 +181,7 @@ class Options(Schema):
 
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: int = Field(default=1, ge=1, le=MAX_N)
     best_of: int | None = None
     max_tokens: int | None = Field(default=None, ge=0, lt=2**63)
@@ -194,15 +196,15 @@ class Options(Schema):
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     logit_bias: dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default={}, max_length=MAX_BIASES
+        default_factory=dict, max_length=MAX_BIASES
     )
-    stop: Stops = []
-    stop_token_ids: TokenIds = Field(default=[], max_length=MAX_STOP_TOKENS)
+    stop: Stops = Field(default_factory=list)
+    stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_STOP_TOKENS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
     cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
 
     @field_validator("logit_bias", mode="before")
@@ -231,8 +233,8 @@ class Options(Schema):
 class Templating(Schema):
     """What shapes a chat's prompt, beside its messages."""
 
-    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -258,7 +260,7 @@ class ChatOptions(Options, Templating):
         Literal["none", "auto", "required"] | ChosenTool, _must_be("none, auto, required or a named function")
     ] = "auto"
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] = Field(default=["text"], fail_fast=True)
+    modalities: list[Literal["text"]] = Field(default_factory=lambda: ["text"], fail_fast=True)
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:

@@ -14,7 +14,7 @@ import orjson
 from baton_protocol import chunks
 from baton_protocol.cluster import Fingerprint, Role
 from baton_protocol.errors import RETRY_AFTER_SECONDS, ApiError
-from baton_protocol.handoff import CREATED_HEADER, HANDOFF_FIELDS, RequestType
+from baton_protocol.handoff import CREATED_HEADER, HANDOFF_FIELDS, RequestType, read_context_reply
 from baton_protocol.openai import ChatRequest, CompletionRequest
 from baton_protocol.settings import RouterSettings
 from baton_server.router.metrics import Metrics
@@ -170,7 +170,7 @@ class Relay:
         params = self._params("context_only", self.disagg_id)
         body = self.body | {"stream": False, "disaggregated_params": params | {"return_prompt_token_ids_b64": True}}
         serving = identity(worker.info)
-        self.context = orjson.loads(await worker.call(self.path, body, self.headers))
+        self.context = read_context_reply(await worker.call(self.path, body, self.headers))
         self.handed_off, self.identity = time.monotonic(), serving
         self._made_progress()
 

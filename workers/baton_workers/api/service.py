@@ -80,7 +80,9 @@ class Service:
         if isinstance(request, ChatRequest):
             return Leg(request, handoff, self._prompts.chat(request))
         if isinstance(request, CompletionRequest):
-            return Leg(request, handoff, self._prompts.completion(request))
+            prompts = self._prompts.completion(request)
+            del body["prompt"], request.prompt  # freeing 64k ids takes a millisecond, which the reply must not wait for
+            return Leg(request, handoff, prompts)
         return Leg(request, handoff, self._prompts.handed_off(handoff, request))
 
     def _check_model(self, name: str | None) -> None:
