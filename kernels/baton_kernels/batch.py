@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 T = TypeVar("T")
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """Consecutive tokens of one sequence. The last of them stands at position `context - 1`."""
 
     sequence: int  # row of the block tables

@@ -260,7 +260,7 @@ class ChatOptions(Options, Templating):
         Literal["none", "auto", "required"] | ChosenTool, _must_be("none, auto, required or a named function")
     ] = "auto"
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] = Field(default_factory=lambda: ["text"], fail_fast=True)
+    modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:

@@ -32,7 +32,7 @@ class DecodeGraphs:
         """The result is overwritten by the next call."""
         count, padded = len(inputs[0]), self._padding.copy()
         padded[:, :count] = inputs
-        self._inputs.view(-1).copy_(*upload(self._inputs.device, padded.ravel()))
+        self._inputs.view(-1).copy_(upload(self._inputs.device, padded.ravel())[0])
         graph, result = self._graphs[self.sizes[bisect.bisect_left(self.sizes, count)]]
         graph.replay()
         return result[:count]
