@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """Consecutive tokens of one sequence. The last of them stands at position `context - 1`."""
 
     sequence: int  # row of the block tables
-    count: int
+    count: int  # type: ignore[assignment]  # it hides tuple.count
     context: int
 
 

@@ -1,7 +1,7 @@
 """Cutting a prefill step so that the indexer's keys and scores fit their buffers. Plain integers, no tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def tile(spans: Sequence["Span"], logits_bytes: int) -> list[Tile]:
             count = min(left, room)
             left -= count
             start += count
-            piece = replace(span, count=count, context=span.context - left)
+            piece = span._replace(count=count, context=span.context - left)
             width = max(last.width, row_width(piece.context))
             tiles[-1] = Tile(last.start, last.count + count, width, (*last.pieces, piece))
     return tiles
