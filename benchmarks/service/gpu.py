@@ -27,7 +27,7 @@ class Sizes:
     batch: int = 32
     context: int = 8192
     steady_tokens: int = 512
-    handoffs: tuple[tuple[int, int], ...] = ((1024, 9), (65536, 3))  # prompt tokens, and requests
+    handoffs: tuple[tuple[int, int], ...] = ((1024, 9), (65536, 9))  # prompt tokens, and requests
     short: int = 256
     long: int = 32768
     longest: int = 131072
