@@ -13,7 +13,7 @@ from baton_server.bench.results import percentile_ms
 from baton_server.bench.workload import Workload
 from benchmarks.service.harness import SECRET, Figures, Server, answered, baton, listening
 
-STAND_IN = "tests.server.stand_in"
+STAND_IN = "benchmarks.service.instant"
 BRIEF = Workload(output_tokens=4)
 RATE, ROUNDS, ROUND_REQUESTS = 100, 4, 200  # moderate load: Poisson arrivals a second
 STREAMS = 512

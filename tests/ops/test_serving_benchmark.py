@@ -4,6 +4,7 @@ import json
 import pytest
 
 from baton_server.bench.load import Trace
+from benchmarks.service import router
 from benchmarks.service.gpu import steady_rate
 from benchmarks.service.harness import Report, answered
 from benchmarks.serving import HEADLINES
@@ -31,3 +32,9 @@ def test_a_part_that_hangs_loses_only_its_own_figure(tmp_path):
     saved = json.loads(report.path.read_text())
     assert "TimeoutError" in saved.pop("details")["steady"]["error"]
     assert saved == dict.fromkeys(HEADLINES) | {"itl_p99_gain": 3.5}
+
+
+def test_the_instant_stand_ins_speak_the_routers_wire(monkeypatch, tmp_path):
+    for name, small in {"ROUNDS": 1, "ROUND_REQUESTS": 5, "STREAMS": 8, "TOKEN_SECONDS": 0.001}.items():
+        monkeypatch.setattr(router, name, small)
+    assert asyncio.run(router.measure(tmp_path / "log"))["streams_answered"] == 8

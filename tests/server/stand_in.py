@@ -1,7 +1,4 @@
-"""A worker with no model, which speaks the routers' wire and can be told to fail.
-
-As a process: `python -m tests.server.stand_in --role decode --port 8101 [--token-seconds 0.02]`.
-"""
+"""A worker with no model, which speaks the routers' wire and can be told to fail."""
 
 import asyncio
 import os
@@ -9,23 +6,14 @@ import zlib
 from collections import deque
 
 from fastapi import Request
-from pydantic import Field
 
-from baton_protocol import bodies, chunks, flags, lifetime, logs, web
-from baton_protocol.cluster import CacheInfo, Role, WorkerInfo
+from baton_protocol import bodies, chunks, logs, web
+from baton_protocol.cluster import CacheInfo, WorkerInfo
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import CREATED_HEADER
-from baton_protocol.settings import PartSettings, Port
 
 MODEL = "stand-in"
 DEFAULT_TOKENS = 8
-BURST = 64  # events that an instant stream sends before it lets other requests run
-
-
-class StandInSettings(PartSettings):
-    role: Role = "both"
-    port: Port = 0
-    token_seconds: float = Field(default=0, description="the pause before each token but the first")
 
 
 def token_at(seed, choice, position):
@@ -62,8 +50,7 @@ class StandIn:
     "end" the stream without [DONE], send an "error" event, or "hang".
     """
 
-    def __init__(self, role, url, secret, token_seconds=0):
-        self.token_seconds = token_seconds
+    def __init__(self, role, url, secret):
         self.info = describe(role, url)
         self.faults = deque()
         self.legs = deque(maxlen=1000)  # each one's request id and body
@@ -118,8 +105,6 @@ class StandIn:
                     yield event[:-5]
                     raise ConnectionAbortedError
                 return
-            if count and (self.token_seconds or count % BURST == 0):
-                await asyncio.sleep(self.token_seconds)
             yield event
 
 
@@ -179,14 +164,3 @@ class _Leg:
         if (self.body.get("stream_options") or {}).get("include_usage"):
             yield chunks.event(head | {"choices": [], "usage": self.usage}, chunks.USAGE_ID if self.kind else b"")
         yield chunks.DONE
-
-
-def main():
-    settings = flags.parse(StandInSettings)
-    bound = lifetime.bind(settings.host, settings.port)
-    url = lifetime.http_url(settings.host, bound.getsockname()[1])
-    web.run(StandIn(settings.role, url, settings.cluster_secret, settings.token_seconds).app, bound, drain_seconds=30)
-
-
-if __name__ == "__main__":
-    flags.run_main(main)

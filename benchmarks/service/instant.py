@@ -1,0 +1,76 @@
+"""A stand-in worker with no model and no framework, so that nearly all of a request's time is the router's."""
+
+import asyncio
+from collections import deque
+from functools import cache
+
+import httptools
+import orjson
+import uvloop
+from pydantic import Field
+
+from baton_protocol import chunks, flags, lifetime, web
+from baton_protocol.cluster import Role
+from baton_protocol.settings import PartSettings, Port
+from tests.server.stand_in import describe
+
+HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+USAGE = {"prompt_tokens": 3, "completion_tokens": 1, "total_tokens": 4}
+FIRST_TOKEN = {"index": 0, "finish_reason": None, "disaggregated_params": {"first_gen_tokens": [1]}}
+CONTEXT_REPLY = orjson.dumps({"choices": [FIRST_TOKEN], "usage": USAGE, "prompt_token_ids_b64": "AQAAAAIAAAAj9wEA"})
+
+
+class StandInSettings(PartSettings):
+    role: Role
+    port: Port
+    token_seconds: float = Field(default=0, description="the pause before each token but the first")
+
+
+@cache
+def _events(tokens: int) -> list[bytes]:
+    head = {"id": "chatcmpl-" + "0" * 24, "object": "chat.completion.chunk", "created": 0, "model": "stand-in"}
+    choices = [{"index": 0, "delta": {"content": " word"}, "finish_reason": None} for _ in range(tokens)]
+    choices[-1]["finish_reason"] = "length"
+    *events, last = (chunks.event(head | {"choices": [choice]}, chunks.tokens_id(0, [1])) for choice in choices)
+    return [*events, last + chunks.DONE]
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, report: bytes, token_seconds: float) -> None:
+        self.report, self.token_seconds = report, token_seconds
+        self.parser, self.body = httptools.HttpRequestParser(self), b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self.parser.feed_data(data)
+
+    def on_body(self, data: bytes) -> None:
+        self.body += data
+
+    def on_message_complete(self) -> None:
+        request, self.body = orjson.loads(self.body) if self.body else None, b""
+        if request is None:
+            pieces = [self.report]
+        else:
+            pieces = _events(request["max_tokens"]) if request["stream"] else [CONTEXT_REPLY]
+        self.transport.write(HEAD % sum(map(len, pieces)))
+        self.write(deque(pieces if self.token_seconds else [b"".join(pieces)]))
+
+    def write(self, pieces: deque[bytes]) -> None:
+        self.transport.write(pieces.popleft())
+        if pieces:
+            asyncio.get_running_loop().call_later(self.token_seconds, self.write, pieces)
+
+
+async def serve(settings: StandInSettings) -> None:
+    report = describe(settings.role, lifetime.http_url(settings.host, settings.port)).model_dump_json().encode()
+    server = await asyncio.get_running_loop().create_server(
+        lambda: Connection(report, settings.token_seconds), settings.host, settings.port, backlog=web.BACKLOG
+    )
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    flags.run_main(lambda: uvloop.run(serve(flags.parse(StandInSettings))))
