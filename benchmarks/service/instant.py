@@ -12,12 +12,12 @@ from pydantic import Field
 from baton_protocol import chunks, flags, lifetime, web
 from baton_protocol.cluster import Role
 from baton_protocol.settings import PartSettings, Port
-from tests.server.stand_in import describe
+from tests.server.stand_in import IDS, describe
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 USAGE = {"prompt_tokens": 3, "completion_tokens": 1, "total_tokens": 4}
 FIRST_TOKEN = {"index": 0, "finish_reason": None, "disaggregated_params": {"first_gen_tokens": [1]}}
-CONTEXT_REPLY = orjson.dumps({"choices": [FIRST_TOKEN], "usage": USAGE, "prompt_token_ids_b64": "AQAAAAIAAAAj9wEA"})
+CONTEXT_REPLY = orjson.dumps(IDS | {"choices": [FIRST_TOKEN], "usage": USAGE})
 
 
 class StandInSettings(PartSettings):

@@ -9,7 +9,7 @@ from baton_protocol.openai import MAX_CHOICES, Schema, TokenId, TokenIds
 
 HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # never a client's to send
 CREATED_HEADER = "x-baton-created"  # the response's `created`, the same on every leg
-_IDS_KEY = b',"prompt_token_ids_b64":'  # as a worker writes it. Inside a string, the quotes would be escaped
+IDS_FIRST = b'{"prompt_token_ids_b64":"'  # how a reply with `ids_first` begins
 
 RequestType = Literal["context_only", "generation_only", "context_and_generation"]
 Handle = Annotated[str, Field(max_length=1024)]  # it is passed on to the cache
@@ -39,6 +39,7 @@ class DisaggregatedParams(Schema):
 
     # context_only
     return_prompt_token_ids_b64: bool = False
+    ids_first: bool = False  # the base64 travels while the prompt is computed, so a later failure is a 200 with `error`
 
     # generation_only: one choice, as the context leg left it
     first_gen_tokens: TokenIds = Field(default_factory=list)
@@ -73,8 +74,8 @@ class ReleaseRequest(Schema):
 
 
 def read_context_reply(raw: bytes) -> dict[str, Any]:
-    """The base64 string is cut out before parsing, and stays bytes that orjson will write again as they are."""
-    start = raw.index(_IDS_KEY + b'"')
-    end = raw.index(b'"', start + len(_IDS_KEY) + 1) + 1
-    ids = orjson.Fragment(raw[start + len(_IDS_KEY) : end])
-    return {**orjson.loads(raw[:start] + raw[end:]), "prompt_token_ids_b64": ids}
+    """A reply with `ids_first`. Its base64 is not parsed: it stays bytes, which orjson writes again as they are."""
+    assert raw.startswith(IDS_FIRST)
+    end = raw.index(b'"', len(IDS_FIRST)) + 1
+    ids = orjson.Fragment(raw[len(IDS_FIRST) - 1 : end])
+    return {"prompt_token_ids_b64": ids, **orjson.loads(b"{" + raw[end + 1 :])}

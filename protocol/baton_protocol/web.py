@@ -27,6 +27,7 @@ from baton_protocol import logs
 from baton_protocol.errors import ApiError, StartupError
 
 CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
+EVENT_STREAM = "text/event-stream; charset=utf-8"
 MAX_FILES = 1 << 20
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so it is not closed as they reuse it
 BACKLOG = 4096
@@ -162,31 +163,31 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
         raise
 
 
-class EventStream(Response):
-    """Server-sent events. The status waits for the first one, so an `ApiError` before it is an ordinary refusal.
+class Stream(Response):
+    """A body sent as it is made. The status waits for the first piece, so an `ApiError` before it is a plain refusal.
 
-    `events` is cancelled as soon as the client leaves, and is always closed: take resources inside it.
+    `pieces` is cancelled as soon as the client leaves, and is always closed: take resources inside it.
     """
 
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        self.events, self.background = events, None
+    def __init__(self, pieces: AsyncGenerator[bytes, None], media_type: str = EVENT_STREAM) -> None:
+        self.pieces, self.media_type, self.background = pieces, media_type, None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self.events):
-            await while_connected(receive, self._send_events(send))
+        async with aclosing(self.pieces):
+            await while_connected(receive, self._send_pieces(send))
         await send({"type": "http.response.body"})
 
-    async def _send_events(self, send: Send) -> None:
-        first = await anext(self.events, b"")
+    async def _send_pieces(self, send: Send) -> None:
+        first = await anext(self.pieces, b"")
         headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"content-type", str(self.media_type).encode()),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": first, "more_body": True})
-        async for event in self.events:
-            await send({"type": "http.response.body", "body": event, "more_body": True})
+        async for piece in self.pieces:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
 
 
 class _DrainingServer(uvicorn.Server):

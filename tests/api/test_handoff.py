@@ -7,6 +7,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from baton_protocol import chunks
+from baton_protocol.errors import ApiError
 from baton_protocol.openai import ChatRequest
 from baton_protocol.token_ids import encode_ids
 from tests.api.scripted import COMPLETIONS, HELLO, Worker, generation_leg, path_of
@@ -58,6 +59,23 @@ def test_two_legs_give_what_one_worker_gives(case):
     leg = generation_leg(body, worker.context_leg(body))
     assert worker.whole(leg, path_of(body)) == worker.whole(body)
     assert by_choice(worker.events(leg, path_of(body))) == by_choice(worker.events(body))
+
+
+def test_sending_the_ids_first_changes_only_their_place(case):
+    worker, body = case
+    early = worker.context_leg(body, ids_first=True)
+    assert next(iter(early)) == "prompt_token_ids_b64"
+    assert early == worker.context_leg(body)
+
+
+def test_with_the_ids_first_a_full_queue_is_still_a_429_and_a_later_failure_follows_them(worker):
+    worker.engine.stall_after, worker.engine.failure = 0, ApiError(500, "The engine failed.")
+    reply = worker.context_leg({"prompt": [7]}, ids_first=True)
+    assert reply == {"prompt_token_ids_b64": encode_ids([7])} | worker.engine.failure.body
+    assert worker.engine.released == ["7"]
+    worker.engine.refusal = ApiError(429, "The queue is full.")
+    params = {"request_type": "context_only", "ids_first": True}
+    assert worker.post({"prompt": [7], "disaggregated_params": params}).status_code == 429
 
 
 def test_a_stream_resumes_after_any_event(case):

@@ -14,6 +14,7 @@ from baton_protocol.handoff import CREATED_HEADER
 
 MODEL = "stand-in"
 DEFAULT_TOKENS = 8
+IDS = {"prompt_token_ids_b64": "AQAAAAIAAAAj9wEA"}
 
 
 def token_at(seed, choice, position):
@@ -47,7 +48,7 @@ class StandIn:
     """`faults` holds what goes wrong with the next legs, one each.
 
     A fault is an `ApiError` to answer with, or (kind, n): after n events, "break" the connection in mid-event,
-    "end" the stream without [DONE], send an "error" event, or "hang".
+    "end" the stream without [DONE], send an "error" event, or "hang". ("late", error) follows a context leg's ids.
     """
 
     def __init__(self, role, url, secret):
@@ -87,9 +88,11 @@ class StandIn:
         if isinstance(fault, ApiError):
             raise fault
         if body.get("stream"):
-            return web.EventStream(self._stream(leg, *fault))
+            return web.Stream(self._stream(leg, *fault))
         if fault[0] == "hang":
             await web.while_connected(request.receive, asyncio.Event().wait())
+        if fault[0] == "late":
+            return web.json_response(IDS | fault[1].body)
         if fault[0]:
             raise ApiError(500, "The engine failed.")
         return web.json_response(leg.whole())
@@ -147,7 +150,7 @@ class _Leg:
         kind = "chat.completion" if self.chat else "text_completion"
         response = self.head | {"object": kind, "choices": choices, "usage": self.usage}
         if context:
-            response["prompt_token_ids_b64"] = "AQAAAAIAAAAj9wEA"
+            response = IDS | response
             for choice in self.choices:
                 first = {"first_gen_tokens": [self._token(choice, 0)], "encoded_opaque_state": f"lease {choice}"}
                 choices[choice]["disaggregated_params"] = first

@@ -3,12 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import orjson
 import pytest
 
 from baton_protocol import chunks
 from baton_protocol.errors import ApiError
-from baton_protocol.handoff import read_context_reply
 from baton_server.router import pool
 from baton_server.router.relay import SUSPECT_STRIKES
 from tests.e2e.client import abandoned, error_of, finish_of, open_stream, read_events, stream, text_of, whole
@@ -43,10 +41,12 @@ def test_decode_gets_the_prompt_as_prefills_string_and_never_as_text(bench, ask,
     assert not prefill.released
 
 
-def test_text_that_looks_like_the_ids_is_not_taken_for_them():
-    decoys = {"text": '","prompt_token_ids_b64":"AAAA"', "top": {"a,": 0, "prompt_token_ids_b64": -1}}
-    reply = {"choices": [decoys], "prompt_token_ids_b64": "AQAAAAIAAAAj9wEA", "usage": {}}
-    assert orjson.loads(orjson.dumps(read_context_reply(orjson.dumps(reply)))) == reply
+def test_an_error_after_a_context_legs_ids_is_retried_or_passed_on_and_never_decoded(bench):
+    router, prefill, decode = bench.pair()
+    prefill.faults += [("late", ApiError(500, "The engine failed.")), ("late", ApiError(400, "No.", param="schema"))]
+    assert error_of(router.post("/v1/completions", **TEXT, stream=True), 400)["param"] == "schema"
+    assert (len(prefill.legs), len(decode.legs)) == (2, 0)
+    wait_until(lambda: len(prefill.released) == 2, "the releases")
 
 
 def test_an_answer_that_its_first_token_ends_skips_decode(bench):

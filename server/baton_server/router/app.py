@@ -57,7 +57,7 @@ async def _read(request: Request, schema: type[R]) -> tuple[dict[str, Any], R]:
 async def _generate(request: Request, body: dict[str, Any], parsed: ChatRequest | CompletionRequest) -> Response:
     answer = Relay(_shared(request), request.scope["path"], body, parsed).answer()
     if parsed.stream:
-        return web.EventStream(answer)
+        return web.Stream(answer)
 
     async def whole() -> bytes:
         async with aclosing(answer):

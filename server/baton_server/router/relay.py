@@ -167,11 +167,13 @@ class Relay:
     async def _context_leg(self, worker: Worker) -> None:
         self._release()
         self.leg, self.disagg_id, self.lease = "context", secrets.token_hex(16), (worker, worker.info.cache.id)
-        params = self._params("context_only", self.disagg_id)
-        body = self.body | {"stream": False, "disaggregated_params": params | {"return_prompt_token_ids_b64": True}}
+        params = self._params("context_only", self.disagg_id) | {"return_prompt_token_ids_b64": True, "ids_first": True}
+        body = self.body | {"stream": False, "disaggregated_params": params}
         serving = identity(worker.info)
-        self.context = read_context_reply(await worker.call(self.path, body, self.headers))
-        self.handed_off, self.identity = time.monotonic(), serving
+        reply = read_context_reply(await worker.call(self.path, body, self.headers))
+        if "error" in reply:
+            raise worker.error(400, orjson.dumps(reply))
+        self.context, self.handed_off, self.identity = reply, time.monotonic(), serving
         self._made_progress()
 
     def _without_decode(self, context: dict[str, Any]) -> bytes:

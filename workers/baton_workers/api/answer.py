@@ -5,11 +5,15 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from itertools import accumulate
 
 import numpy as np
+import orjson
+from numpy.typing import NDArray
 
 from baton_protocol import chunks, token_ids
 from baton_protocol.errors import ApiError
+from baton_protocol.handoff import IDS_FIRST
 from baton_protocol.openai import ChatOptions
 from baton_workers.api import metrics
 from baton_workers.api.choices import Choice, Json, echo_of, merge
@@ -32,6 +36,7 @@ class Answer:
         self._head = {"id": f"{prefix}-{plan.answer_id}", "object": kind, "created": created, "model": model}
         self._first_outputs: dict[int, Output] = {}  # by the choice's index
         self.streams = plan.leg.request.stream and not plan.leg.is_context
+        self.sends_ids_first = plan.leg.is_context and plan.leg.params.ids_first
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         """One event for each token. All that a wake-up brings goes out in one write."""
@@ -53,7 +58,8 @@ class Answer:
                             total = usage["prompt_tokens"] + sent
                             data["usage"] = usage | {"completion_tokens": sent, "total_tokens": total}
                         events.append(chunks.event(data, chunks.tokens_id(chunk["index"], tokens) * for_router))
-                    if self._leg.request.token_limit != 0:  # events without tokens cannot be resumed: all or none
+                    # Events without tokens cannot be resumed, so they go all together or not at all.
+                    if events and self._leg.request.token_limit != 0:
                         started = True
                         yield b"".join(events)
                         events.clear()
@@ -69,31 +75,47 @@ class Answer:
         yield b"".join(events) + usage_event * options.include_usage + chunks.DONE
 
     async def whole(self) -> Json:
-        choices: list[Json] = [{"index": choice.index} for choice in self._plan.choices]
         async with aclosing(self._run()) as batches:
-            async for batch in batches:
-                for _, chunk in batch:
-                    merge(choices[chunk["index"]], chunk)
+            response = await self._merged(batches)
+        if self._leg.is_context and self._leg.params.return_prompt_token_ids_b64:
+            response[token_ids.FIELD] = token_ids.encode_ids(self._prompt_ids())
+        elif self._leg.is_context:
+            response["prompt_token_ids"] = self._prompt_ids().tolist()
+        return response
+
+    async def ids_first(self) -> AsyncGenerator[bytes, None]:
+        """A context leg's response in two pieces, so that the handoff does not wait for a long prompt's ids."""
+        async with aclosing(self._run()) as batches:
+            await anext(batches)
+            yield b'%b%b",' % (IDS_FIRST, token_ids.encode_ids(self._prompt_ids()).encode())
+            try:
+                rest = await self._merged(batches)
+            except ApiError as error:
+                rest = error.body
+        yield orjson.dumps(rest).removeprefix(b"{")
+
+    async def _merged(self, batches: AsyncGenerator[Chunks, None]) -> Json:
+        choices: list[Json] = [{"index": choice.index} for choice in self._plan.choices]
+        async for batch in batches:
+            for _, chunk in batch:
+                merge(choices[chunk["index"]], chunk)
         for choice in choices:
             if "delta" in choice:
-                message = choice["message"] = {"role": "assistant", "content": None, "refusal": None} | choice.pop(
-                    "delta"
-                )
+                delta = choice.pop("delta")
+                message = choice["message"] = {"role": "assistant", "content": None, "refusal": None} | delta
                 for call in message.get("tool_calls", ()):
                     del call["index"]
         usage = self._usage(sum(len(choice.tokens) for choice in self._plan.choices))
-        response = self._head | {"choices": choices, "usage": usage}
         if self._leg.is_context:
-            self._add_handoff(response)
-        return response
+            self._add_handoff(choices)
+        return self._head | {"choices": choices, "usage": usage}
 
     async def _run(self) -> AsyncGenerator[Chunks, None]:
-        """Submits before it yields anything, so that a full queue is a refusal and not a broken stream."""
+        """The first batch, often empty, comes once the jobs are queued: a full queue is a refusal, not a cut stream."""
         plan = self._plan
         generation = self._engine.submit([job for _, job in plan.running]) if plan.running else None
         try:
-            if plan.undelivered:
-                yield plan.undelivered
+            yield plan.undelivered
             histogram, since = metrics.FIRST_TOKEN, self._arrived
             while generation and (outputs := await generation.outputs()):
                 now = time.monotonic()
@@ -147,15 +169,13 @@ class Answer:
             "prompt_tokens_details": {"cached_tokens": min(cached, prompt_tokens)},
         }
 
-    def _add_handoff(self, response: Json) -> None:
+    def _prompt_ids(self) -> NDArray[np.int32]:
+        return np.concatenate([prompt.ids for prompt in self._leg.prompts])
+
+    def _add_handoff(self, choices: list[Json]) -> None:
         leg = self._leg
-        ids = np.concatenate([prompt.ids for prompt in leg.prompts])
-        if leg.params.return_prompt_token_ids_b64:
-            response[token_ids.FIELD] = token_ids.encode_ids(ids)
-        else:
-            response["prompt_token_ids"] = ids.tolist()
-        ends = np.cumsum([len(prompt.ids) for prompt in leg.prompts]).tolist()
-        for choice, written in zip(self._plan.choices, response["choices"], strict=True):
+        ends = list(accumulate(len(prompt.ids) for prompt in leg.prompts))
+        for choice, written in zip(self._plan.choices, choices, strict=True):
             written["disaggregated_params"] = self._handoff_of(choice, ends[choice.index // leg.request.n])
 
     def _handoff_of(self, choice: Choice, prompt_end: int) -> Json:

@@ -55,7 +55,9 @@ class WorkerApp:
 
         async def respond() -> Response:
             answer = await self._service.answer(body, chat=request.scope["path"] == web.CHAT_PATH, created=created)
-            return web.EventStream(answer.events()) if answer.streams else web.json_response(await answer.whole())
+            if answer.sends_ids_first:
+                return web.Stream(answer.ids_first(), "application/json")
+            return web.Stream(answer.events()) if answer.streams else web.json_response(await answer.whole())
 
         return await web.while_connected(request.receive, respond())
 
