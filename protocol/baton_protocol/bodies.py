@@ -69,7 +69,7 @@ def parse_json(raw: bytes, content_type: str = "") -> dict[str, Any]:
     return body
 
 
-async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> dict[str, Any]:
+async def read_bytes(request: Request, limit: int) -> bytes:
     too_large = ApiError(413, f"The body is larger than {limit / (1 << 20):g} MiB.", code="request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -79,10 +79,18 @@ async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> dict[str, 
         if size > limit:
             raise too_large
         pieces.append(piece)
-    raw, content_type = b"".join(pieces), request.headers.get("content-type", "")
-    if size <= _INLINE_BYTES:
+    return b"".join(pieces)
+
+
+async def to_json(request: Request, raw: bytes) -> dict[str, Any]:
+    content_type = request.headers.get("content-type", "")
+    if len(raw) <= _INLINE_BYTES:
         return parse_json(raw, content_type)
     return await asyncio.to_thread(parse_json, raw, content_type)
+
+
+async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> dict[str, Any]:
+    return await to_json(request, await read_bytes(request, limit))
 
 
 def _path(body: Any, error: Any) -> list[str]:

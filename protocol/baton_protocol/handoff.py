@@ -2,14 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import BeforeValidator, Field
 
 from baton_protocol.openai import MAX_CHOICES, Schema, TokenId, TokenIds
 
 HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # never a client's to send
 CREATED_HEADER = "x-baton-created"  # the response's `created`, the same on every leg
-IDS_FIRST = b'{"prompt_token_ids_b64":"'  # how a reply with `ids_first` begins
+IDS_FIRST = b'{"prompt_token_ids_b64":"'  # how a reply with `ids_first` begins, and a router's generation leg
 
 RequestType = Literal["context_only", "generation_only", "context_and_generation"]
 Handle = Annotated[str, Field(max_length=1024)]  # it is passed on to the cache
@@ -73,9 +72,9 @@ class ReleaseRequest(Schema):
     disagg_request_id: RequestId
 
 
-def read_context_reply(raw: bytes) -> dict[str, Any]:
-    """A reply with `ids_first`. Its base64 is not parsed: it stays bytes, which orjson writes again as they are."""
-    assert raw.startswith(IDS_FIRST)
-    end = raw.index(b'"', len(IDS_FIRST)) + 1
-    ids = orjson.Fragment(raw[len(IDS_FIRST) - 1 : end])
-    return {"prompt_token_ids_b64": ids, **orjson.loads(b"{" + raw[end + 1 :])}
+def split_ids(raw: bytes) -> tuple[bytes | None, bytes]:
+    """The base64 that a JSON object begins with, if it does, and the object without it. Faster than parsing."""
+    end = raw.find(b'"', len(IDS_FIRST)) if raw.startswith(IDS_FIRST) else -1
+    if end < 0 or raw[end : end + 3] != b'","' or raw.find(b"\\", 0, end) >= 0:
+        return None, raw
+    return raw[len(IDS_FIRST) : end], b"{" + raw[end + 2 :]

@@ -166,4 +166,4 @@ def generation_leg(body, context, delivered=None):
         params.append(choice["disaggregated_params"] | added)
     rest = {key: value for key, value in body.items() if key not in ("messages", "prompt")}
     ids = {"prompt_token_ids_b64": context["prompt_token_ids_b64"]}
-    return rest | ids | {"disaggregated_params": params if len(params) > 1 else params[0]}
+    return ids | rest | {"disaggregated_params": params if len(params) > 1 else params[0]}

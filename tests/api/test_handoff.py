@@ -3,11 +3,14 @@
 import json
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from baton_protocol import chunks
 from baton_protocol.errors import ApiError
+from baton_protocol.handoff import split_ids
 from baton_protocol.openai import ChatRequest
 from baton_protocol.token_ids import encode_ids
 from tests.api.scripted import COMPLETIONS, HELLO, Worker, generation_leg, path_of
@@ -76,6 +79,16 @@ def test_with_the_ids_first_a_full_queue_is_still_a_429_and_a_later_failure_foll
     worker.engine.refusal = ApiError(429, "The queue is full.")
     params = {"request_type": "context_only", "ids_first": True}
     assert worker.post({"prompt": [7], "disaggregated_params": params}).status_code == 429
+
+
+@settings(derandomize=True, database=None)
+@given(st.text('A/=",\\ '), st.dictionaries(st.text('a",'), st.text('a",'), max_size=2), st.sampled_from([",", ", "]))
+@example("AQAAAA==", {"a": "b"}, ",")
+def test_cutting_out_the_ids_gives_what_parsing_does(text, others, comma):
+    body = {"prompt_token_ids_b64": text} | others
+    ids, rest = split_ids(json.dumps(body, separators=(comma, ":")).encode())
+    assert json.loads(rest) | ({} if ids is None else {"prompt_token_ids_b64": ids.decode()}) == body
+    assert ids or text != "AQAAAA=="
 
 
 def test_a_stream_resumes_after_any_event(case):

@@ -14,7 +14,7 @@ import orjson
 from baton_protocol import chunks
 from baton_protocol.cluster import Fingerprint, Role
 from baton_protocol.errors import RETRY_AFTER_SECONDS, ApiError
-from baton_protocol.handoff import CREATED_HEADER, HANDOFF_FIELDS, RequestType, read_context_reply
+from baton_protocol.handoff import CREATED_HEADER, HANDOFF_FIELDS, RequestType, split_ids
 from baton_protocol.openai import ChatRequest, CompletionRequest
 from baton_protocol.settings import RouterSettings
 from baton_server.router.metrics import Metrics
@@ -65,6 +65,7 @@ class Relay:
 
         self.transcript = Transcript()
         self.context: dict[str, Any] | None = None  # the prefill worker's reply
+        self.ids: orjson.Fragment | None = None  # its base64, which is never parsed
         self.handed_off: float | None = None  # when it came, until the first event
         self.disagg_id = ""
         self.lease: tuple[Worker, str] | None = None  # the worker and cache that may hold pages under `disagg_id`
@@ -170,9 +171,10 @@ class Relay:
         params = self._params("context_only", self.disagg_id) | {"return_prompt_token_ids_b64": True, "ids_first": True}
         body = self.body | {"stream": False, "disaggregated_params": params}
         serving = identity(worker.info)
-        reply = read_context_reply(await worker.call(self.path, body, self.headers))
-        if "error" in reply:
-            raise worker.error(400, orjson.dumps(reply))
+        ids, rest = split_ids(await worker.call(self.path, body, self.headers))
+        if "error" in (reply := orjson.loads(rest)) or ids is None:
+            raise worker.error(400, rest)
+        self.ids = orjson.Fragment(b'"%b"' % ids)
         self.context, self.handed_off, self.identity = reply, time.monotonic(), serving
         self._made_progress()
 
@@ -201,8 +203,9 @@ class Relay:
             | ({"first_gen_tokens": tokens, "delivered_tokens": len(tokens)} if tokens else {})
             for choice, tokens in zip(self.context["choices"], delivered, strict=True)
         ]
-        return {name: value for name, value in self.body.items() if name != self.prompt_field} | {
-            "prompt_token_ids_b64": self.context["prompt_token_ids_b64"],
+        return {
+            "prompt_token_ids_b64": self.ids,
+            **{name: value for name, value in self.body.items() if name != self.prompt_field},
             "disaggregated_params": each[0] if len(each) == 1 else each,
         }
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 
-from baton_protocol import bodies, lifetime, web
+from baton_protocol import bodies, lifetime, token_ids, web
 from baton_protocol.cluster import WorkerInfo
 from baton_protocol.errors import ApiError, StartupError
-from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest
+from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest, split_ids
 from baton_protocol.settings import WorkerSettings
 from baton_workers.api.joining import announce
 from baton_workers.api.service import Service
@@ -49,7 +49,10 @@ class WorkerApp:
         app.add_route("/metrics", self._metrics, ["GET"])
 
     async def _generate(self, request: Request) -> Response:
-        body = await bodies.read_json(request, MAX_LEG_BYTES)
+        ids, rest = split_ids(await bodies.read_bytes(request, MAX_LEG_BYTES))
+        body = await bodies.to_json(request, rest)
+        if ids is not None:
+            body[token_ids.FIELD] = ids.decode("latin-1")
         stamp = request.headers.get(CREATED_HEADER, "")
         created = int(stamp) if stamp.isdecimal() and len(stamp) < 19 else int(time.time())
 
