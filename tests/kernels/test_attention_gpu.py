@@ -1,5 +1,6 @@
 """Every GPU attention back end against the torch twin."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -134,14 +135,15 @@ def test_blocks_that_share_a_token_give_the_same_bits_every_time():
 
 
 @pytest.mark.parametrize("name", ["flashinfer", "sdpa"])
-def test_the_dense_route_agrees_on_fresh_and_continued_spans(name):
-    spec = make_spec("cuda", heads=4)
+@pytest.mark.parametrize(("qk", "vo"), [(192, 128), (256, 256)], ids=["deepseek", "glm"])
+def test_the_dense_route_agrees_on_fresh_and_continued_spans(name, qk, vo):
+    spec = replace(make_spec("cuda", heads=4), qk_dim=qk, v_dim=vo)
     ragged = build(SdpaRagged, spec) if name == "sdpa" else built(choose_ragged, name, spec)
     for spans in (Span(0, 200, 200), Span(1, 70, 900), Span(2, 1, 1)), (Span(0, 1, 300),):
         tokens, keys = sum(span.count for span in spans), sum(span.context for span in spans)
         batch = Batch(torch.empty(tokens), torch.empty(tokens), 900, spans)
-        q, k = (torch.randn(rows, 4, 192, device="cuda").bfloat16() for rows in (tokens, keys))
-        v = (torch.randn(keys, 4, 256, device="cuda") / 10).bfloat16()[..., 128:]
+        q, k = (torch.randn(rows, 4, qk, device="cuda").bfloat16() for rows in (tokens, keys))
+        v = (torch.randn(keys, 4, 2 * vo, device="cuda") / 10).bfloat16()[..., vo:]
         assert_agrees(ragged(q, k, v, batch), build(TorchRagged, spec)(q.float(), k, v, batch))
 
 
@@ -154,3 +156,17 @@ def test_a_named_back_end_says_what_it_cannot_serve(name, shape, named):
         pytest.skip("needs a Hopper card")
     with pytest.raises(UnsupportedError, match=named):
         build(partial(choose_decode, name), make_spec("cuda", **shape))
+
+
+def test_without_a_compiler_auto_passes_over_flashinfer_and_naming_it_is_an_error(monkeypatch, caplog):
+    def no_compiler(*_, **__):
+        raise RuntimeError("Could not find nvcc")
+
+    spec = make_spec("cuda")
+    built(choose_ragged, "flashinfer", spec)
+    monkeypatch.setattr("flashinfer.BatchPrefillWithRaggedKVCacheWrapper.plan", no_compiler)
+    caplog.set_level("INFO", "baton_kernels")
+    assert isinstance(built(choose_ragged, "auto", spec), SdpaRagged)
+    assert "Could not find nvcc" in caplog.text
+    with pytest.raises(UnsupportedError, match="Could not find nvcc"):
+        built(choose_ragged, "flashinfer", spec)

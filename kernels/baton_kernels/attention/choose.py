@@ -1,7 +1,8 @@
 """The attention back ends that a name stands for. Those that need Triton are imported only when a card is there."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from baton_kernels.workspace import Workspace
 
 NAMES = ("auto", "baton", "flashinfer", "flashmla", "trtllm", "torch")
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 Build = Callable[[AttentionSpec, Workspace], T]
 
@@ -93,14 +95,22 @@ def _choose_paged(name: str, spec: AttentionSpec, workspace: Workspace, prefill:
     chosen = _first(named[name], spec, workspace)
     for lead in (PREFILL_LEADS if prefill else DECODE_LEADS)[spec.layout.kind]:
         if name == "auto" and spec.heads > lead.heads:
-            with suppress(UnsupportedError):
+            with _optional():
                 return BySize(chosen, _first(named[lead.name], spec, workspace), lead.tokens)
     return chosen
+
+
+@contextmanager
+def _optional() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        log.info("choosing another back end: %s", error)
 
 
 def _first(candidates: list[Build[T]], spec: AttentionSpec, workspace: Workspace) -> T:
     """The first that serves `spec`, or the refusal of the last."""
     for build in candidates[:-1]:
-        with suppress(UnsupportedError):
+        with _optional():
             return build(spec, workspace)
     return candidates[-1](spec, workspace)

@@ -1,5 +1,9 @@
 """FlashInfer's Hopper kernels as back ends."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from baton_kernels.attention.support import (
@@ -15,9 +19,9 @@ from baton_kernels.attention.support import (
     require_rows,
     span_offsets,
 )
-from baton_kernels.batch import Batch
+from baton_kernels.batch import Batch, Span
 from baton_kernels.layout import LayerCache
-from baton_kernels.spec import AttentionSpec
+from baton_kernels.spec import AttentionSpec, UnsupportedError
 from baton_kernels.workspace import Request, Workspace
 
 TOP_K = 2048
@@ -27,6 +31,23 @@ PLAN_SCRATCH_BYTES = 40 << 20  # partial results of the paged kernel; a plan kee
 WORK_ARRAYS = {"token": 2, "length": 11, "start": 13, "end": 14}  # where a plan lists its arrays' offsets
 WORK_ENDS = 15
 RAGGED_DIMS = ((192, 128), (256, 256))  # (qk, v) of DeepSeek and of GLM
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _compiling(kernel: str) -> Iterator[None]:
+    """FlashInfer compiles a kernel on first use. A back end does that as it is built, while it can still decline."""
+    log.info("loading FlashInfer's %s, which takes minutes to compile the first time", kernel)
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UnsupportedError(
+            f"the flashinfer attention back end needs nvcc to build its {kernel}: {reason}"
+        ) from error
 
 
 class FlashInferSparse:
@@ -39,6 +60,8 @@ class FlashInferSparse:
         require_rows(self.name, spec, "fp8")
         require(self.name, spec.top_k == TOP_K, f"a top-k of {TOP_K}", spec.top_k)
         self.mla = library(self.name, "flashinfer.mla")
+        with _compiling("sparse decode"):
+            library(self.name, "flashinfer.jit.mla").gen_sparse_mla_sm90_module().build_and_load()
         self.scale, self.workspace = spec.scale, workspace
         self.lengths = torch.full((FOLDED_ROWS,), TOP_K, dtype=torch.int32, device=spec.device)
         self.scratch: Request = ((self.mla.get_sparse_mla_sm90_workspace_size_bytes(FOLDED_ROWS, 1),), torch.uint8)
@@ -107,7 +130,8 @@ class FlashInferPaged:
         largest = min(spec.limits.tokens, LARGEST_PLAN)
         scratch = torch.empty(PLAN_SCRATCH_BYTES, dtype=torch.uint8, device=spec.device)
         slots = torch.zeros((largest, TOP_K), dtype=torch.int32, device=spec.device)
-        self.plans = [_PagedPlan(spec, 1 << level, scratch, slots) for level in range(largest.bit_length())]
+        with _compiling("paged attention"):
+            self.plans = [_PagedPlan(spec, 1 << level, scratch, slots) for level in range(largest.bit_length())]
 
     def __call__(self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None) -> torch.Tensor:
         q, out = q.contiguous(), q.new_empty((*q.shape[:2], LATENT_DIM))
@@ -136,6 +160,8 @@ class FlashInferRagged:
         self.wrapper = library(self.name, "flashinfer").BatchPrefillWithRaggedKVCacheWrapper(unused, backend="fa3")
         self.planned: Batch | None = None
         self.uploaded = torch.cuda.Event()
+        with _compiling("ragged prefill"):
+            self._plan(Batch(torch.empty(1), torch.empty(1), 1, (Span(0, 1, 1),)))
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: Batch) -> torch.Tensor:
         if not len(q):

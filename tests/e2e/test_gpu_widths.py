@@ -1,0 +1,72 @@
+"""The published models' true widths, whose shapes pick other kernels than a tiny model's do, on random weights."""
+
+import json
+from statistics import median
+
+import pytest
+
+from benchmarks.model_loop import slice_config
+from tests.checkpoints import VOCABULARY, write_tokenizer
+from tests.e2e.answers import complete, prompt, together
+from tests.e2e.cluster import Cluster
+
+pytestmark = pytest.mark.gpu
+
+V32 = slice_config(layers=2) | {"vocab_size": VOCABULARY, "n_routed_experts": 32}
+GLM = V32 | {
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 3,
+    "indexer_types": ["full", "shared", "full"],
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "n_group": 1,
+    "topk_group": 1,
+    "rope_scaling": None,
+}
+V2_LITE = V32 | {
+    "model_type": "deepseek_v2",
+    "hidden_size": 2048,
+    "intermediate_size": 10944,
+    "num_attention_heads": 16,
+    "q_lora_rank": None,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "routed_scaling_factor": 1,
+    "quantization_config": None,
+}
+CASES = {
+    "v32-plain": (V32, "fp8-plain"),
+    "v3": (V32 | {"model_type": "deepseek_v3"}, "fp8"),
+    "v2-lite": (V2_LITE, "fp8"),
+    "glm-fp8": (GLM, "fp8"),
+    "glm-bf16": (GLM | {"quantization_config": None}, "unquantized"),
+}
+TOKENS = 32
+# Logits have a spread of 1, so a wrong context would move a log-probability by about that. Rounding moves it far less.
+TYPICAL_DIFFERENCE = 0.2
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_decoded_tokens_score_as_they_do_in_a_prompt(tmp_path, name):
+    config, cache = CASES[name]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_tokenizer(tmp_path)
+    with Cluster() as cluster:
+        sizes = ("--num-pages", 256, "--max-num-seqs", 8, "--max-num-batched-tokens", 1024)
+        router = cluster.serve("--model", tmp_path, "--load-format=dummy", "--kv-cache-dtype", cache, *sizes)
+        for ids in prompt(100), prompt(2500):
+            (decoded,) = complete(router, ids, max_tokens=TOKENS, temperature=1, seed=0, logprobs=0)["choices"]
+            (echoed,) = complete(router, ids + decoded["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
+            ours, theirs = (choice["logprobs"]["token_logprobs"][-TOKENS:] for choice in (decoded, echoed))
+            difference = median(abs(one - other) for one, other in zip(ours, theirs, strict=True))
+            print(f"{len(ids)} tokens: the median difference is {difference:.4f}")
+            assert difference < TYPICAL_DIFFERENCE
+        assert all(together(router, [prompt(length) for length in (1, 63, 64, 700, 2047, 2048, 3000)]))
+        assert router.metric("baton:retries_total") == 0
