@@ -50,7 +50,7 @@ class BenchSettings(Goals, Workload, ClientSettings):
         if self.plot and self.plot.suffix.lower() not in _PLOT_FORMATS:
             raise ValueError(f"--plot must end in one of {', '.join(_PLOT_FORMATS)}")
         if self.plot and not find_spec("matplotlib"):
-            raise ValueError("--plot needs matplotlib: pip install 'baton-serve[plot]'")
+            raise ValueError("--plot needs matplotlib: pip install matplotlib")
         for path in filter(None, (self.json_file, self.plot)):
             if path.is_dir() or not path.parent.is_dir():
                 raise ValueError(f"cannot write {path}: it must be a file in a folder that exists")
