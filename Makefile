@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The GPU libraries are large, so they are installed only where there is a card to use them.
+# The GPU libraries are large, so they are installed only where there is a card to use them. They need an older torch.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
-INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
+TORCH := $(if $(GPU),2.11.0,2.13.0)
+INSTALL := $(BIN)/pip install --quiet torch==$(TORCH) --editable
 
 .PHONY: serve test
 

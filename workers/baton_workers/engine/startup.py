@@ -1,5 +1,6 @@
 """Building one rank: size it, join its cache, load the model and warm it up."""
 
+import importlib
 import logging
 import os
 import time
@@ -28,6 +29,7 @@ from baton_workers.models.shard import Shard
 log = logging.getLogger(__name__)
 
 CACHE_WAIT_SECONDS = 60
+TRITON_RELEASE = "3.6"  # Gluon is experimental, and 3.7 already lacks a word that the kernels use
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -57,6 +59,18 @@ def rank_devices(settings: WorkerSettings) -> list[int]:
     return gpus
 
 
+def require_triton() -> None:
+    try:
+        found = importlib.import_module("triton").__version__
+    except ImportError:
+        found = "none"
+    if not found.startswith(f"{TRITON_RELEASE}."):
+        raise StartupError(
+            f"the GPU kernels need Triton {TRITON_RELEASE}, and {found} is installed:"
+            " install Baton's `gpu` extra, or pass --device cpu"
+        )
+
+
 def build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Rank:
     """`owner` names the worker to its cache, and is the same on every rank."""
     lifetime.keep_freed_memory()
@@ -71,6 +85,8 @@ def build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Rank
 def _build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Rank:
     devices = rank_devices(settings)
     on_gpu = devices[rank] != memory.CPU
+    if on_gpu:
+        require_triton()
     device = torch.device("cuda", devices[rank]) if on_gpu else torch.device("cpu")
     dtype = getattr(torch, settings.dtype) if settings.dtype != "auto" else torch.bfloat16 if on_gpu else torch.float32
     config = ModelConfig.read(folder)

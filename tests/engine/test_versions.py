@@ -1,0 +1,26 @@
+"""The kernels compile with one release of Triton, and every way to a GPU must lead to it."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from baton_protocol.errors import StartupError
+from baton_workers.engine.startup import require_triton
+
+
+@pytest.mark.parametrize("version", ["3.5.1", "3.7.1", "3.60.0", None])
+def test_another_triton_or_none_is_refused_by_name(monkeypatch, version):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.6.0"))
+    require_triton()
+    monkeypatch.setitem(sys.modules, "triton", version and SimpleNamespace(__version__=version))
+    with pytest.raises(StartupError, match=f"need Triton 3.6, and {version or 'none'} is installed"):
+        require_triton()
+
+
+@pytest.mark.parametrize(("gpu", "wanted"), [("[gpu]", "2.11.0 --editable '.[gpu]'"), ("", "2.13.0 --editable '.'")])
+def test_make_installs_the_torch_that_the_machine_needs(gpu, wanted):
+    command = ["make", "--dry-run", "--always-make", "serve", f"GPU={gpu}"]
+    assert f"torch=={wanted}" in subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
