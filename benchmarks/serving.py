@@ -7,7 +7,6 @@ Beside that file go serving.log, with the servers' output, and on a GPU two swee
     baton bench --requests 0 --overlay serving.disaggregated.json,serving.colocated.json --plot serving.png
 """
 
-import ctypes
 import gc
 import json
 import sys
@@ -23,6 +22,7 @@ if not __package__:  # as a script, it would have this folder on its path, and k
 from baton_protocol import flags
 from baton_protocol.errors import StartupError
 from baton_protocol.settings import Settings
+from baton_server.launcher.plan import count_gpus
 from benchmarks.service import cpu, gpu, router
 from benchmarks.service.harness import Figures, Report
 
@@ -54,14 +54,6 @@ def _over_transformers(figures: Figures, key: str) -> float:
     return float(figures[key] / figures["transformers_tokens_per_second"])
 
 
-def _has_gpu() -> bool:
-    """Asks the driver, since importing torch takes seconds."""
-    try:
-        return bool(ctypes.CDLL("libcuda.so.1").cuInit(0) == 0)
-    except OSError:
-        return False
-
-
 async def _run(report: Report, rehearsal: Figures | None) -> None:
     if rehearsal:
         await gpu.run(report, rehearsal, gpu.REHEARSAL, "cpu")
@@ -77,7 +69,7 @@ async def _run(report: Report, rehearsal: Figures | None) -> None:
 
 def main() -> None:
     settings = flags.parse(ServingSettings)
-    chosen = settings.only or (["gpu"] if settings.rehearse else ["router", "cpu", *["gpu"] * _has_gpu()])
+    chosen = settings.only or (["gpu"] if settings.rehearse else ["router", "cpu", *["gpu"] * (count_gpus() > 0)])
     try:
         rehearsal = json.loads(settings.rehearse.read_bytes()) if settings.rehearse else None
         report = Report(settings.json_file.resolve(), HEADLINES, [*chosen, *(gpu.PARTS if "gpu" in chosen else ())])

@@ -63,7 +63,7 @@ class Handoff(Schema):
         list[DisaggregatedParams],
         Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),
         BeforeValidator(lambda params: [params] if isinstance(params, dict) else params),
-    ] = Field(default=[DisaggregatedParams(request_type="context_and_generation")])
+    ] = Field(default_factory=lambda: [DisaggregatedParams(request_type="context_and_generation")])
     prompt_token_ids_b64: str | None = None
     prompt_token_ids: TokenIds | None = None
 

@@ -16,6 +16,8 @@ from pydantic import BaseModel
 from baton_protocol import flags
 from baton_protocol.errors import StartupError
 
+LOOPBACK = "127.0.0.1"
+
 _PR_SET_PDEATHSIG = 1
 _MALLOC_OPTIONS = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 
@@ -66,6 +68,11 @@ def reserve(host: str, port: int = 0) -> Iterator[int]:
         if sys.platform != "linux":
             bound.close()
         yield port
+
+
+def local_host(host: str) -> str:
+    """Where this machine reaches a part that listens on `host`."""
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
 def http_url(host: str, port: int) -> str:

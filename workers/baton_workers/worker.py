@@ -25,8 +25,7 @@ def start_own_cache(settings: WorkerSettings) -> WorkerSettings:
         port = reserved.getsockname()[1]
     shared = settings.model_dump(include=set(CacheSettings.model_fields))
     lifetime.spawn("baton_workers.cache", CacheSettings(**shared | {"port": port}))
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    return settings.model_copy(update={"cache": f"{host}:{port}"})
+    return settings.model_copy(update={"cache": f"{lifetime.local_host(settings.host)}:{port}"})
 
 
 def main() -> None:

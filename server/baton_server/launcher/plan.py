@@ -7,6 +7,7 @@ from typing import Any
 
 from baton_protocol import lifetime
 from baton_protocol.errors import StartupError
+from baton_protocol.lifetime import LOOPBACK
 from baton_protocol.settings import (
     CacheSettings,
     GatewaySettings,
@@ -17,8 +18,6 @@ from baton_protocol.settings import (
     Settings,
     WorkerSettings,
 )
-
-LOOPBACK = "127.0.0.1"  # only the router listens on --host
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], 
     def passed_on(kind: type[Settings]) -> dict[str, Any]:
         return {name: getattr(settings, name) for name in (*kind.model_fields, "cluster_secret")}
 
-    router_port = reserve(settings.host, settings.port)
+    router_port = reserve(settings.host, settings.port)  # only the router listens on --host
     placed = place([ranks for _, ranks in settings.workers], gpus)
     shared = [gpu for gpu in range(gpus) if len({group for group in placed if gpu in group}) > 1]
     if shared and not settings.num_pages:  # each cache would size itself to all of the free memory

@@ -15,7 +15,7 @@ from baton_protocol import flags, lifetime, logs
 from baton_protocol.errors import StartupError
 from baton_protocol.settings import CacheSettings, ServeSettings, WorkerSettings
 from baton_server.launcher.child import TICK_SECONDS, Child, Refused, kill_descendants
-from baton_server.launcher.plan import LOOPBACK, Plan, count_gpus, make_plan
+from baton_server.launcher.plan import Plan, count_gpus, make_plan
 
 EXIT_SECONDS = 3  # what a part gets to exit in once it has nothing left to do
 
@@ -26,7 +26,7 @@ class Launcher:
     def __init__(self, plan: Plan, session: aiohttp.ClientSession, error_file: str) -> None:
         self.plan, self.session = plan, session
         router = plan.router
-        self.url = lifetime.http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(router.host, router.host), router.port)
+        self.url = lifetime.http_url(lifetime.local_host(router.host), router.port)
         child = partial(Child, error_file=error_file, hang_seconds=router.worker_timeout)
         self.workers = [
             child(f"{each.role} worker", "baton_workers.worker", each, probe=partial(self._worker_is_well, each))

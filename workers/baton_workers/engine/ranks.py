@@ -17,13 +17,12 @@ from pydantic import BaseModel, ConfigDict
 
 from baton_protocol import flags, lifetime, logs
 from baton_protocol.errors import STARTUP_EXIT_CODE
+from baton_protocol.lifetime import LOOPBACK
 from baton_protocol.settings import WorkerSettings
 from baton_workers.cache.memory import CPU
 from baton_workers.engine import startup
 from baton_workers.engine.runner import ModelRunner
 from baton_workers.engine.step import ChunkResult, StepPlan
-
-LOOPBACK = "127.0.0.1"
 
 
 class Seat(BaseModel):

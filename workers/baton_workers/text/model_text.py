@@ -1,6 +1,5 @@
 """Everything that a checkpoint's folder says about text: tokenizer, chat format, end tokens and sampling defaults."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from pydantic import ValidationError
 from baton_protocol.errors import StartupError
 from baton_protocol.openai import Options, refusal
 from baton_protocol.settings import ModelSettings
+from baton_workers.models.checkpoint import read_json
 from baton_workers.text.chat import Chat
 from baton_workers.text.grammar import Grammars
 from baton_workers.text.parser import MARKUP_TOKENS
@@ -64,13 +64,7 @@ class ModelText:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes()) if file.is_file() else {}
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {file}: {error}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{file} does not hold a JSON object")
-    return content
+    return read_json(file) if file.is_file() else {}
 
 
 def _load_vocabulary(file: Path, size: int) -> Vocabulary | None:
