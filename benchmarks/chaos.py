@@ -26,8 +26,8 @@ from tqdm import tqdm
 if not __package__:  # a script has its own folder on its path, not the repository
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from baton_protocol import flags
-from baton_protocol.settings import Settings
+from baton_runtime import flags
+from baton_runtime.settings import Settings
 from tests.checkpoints import VOCABULARY, make_checkpoint
 from tests.e2e.client import abandoned, finish_of, stream, text_of, tokens_of, whole
 from tests.e2e.cluster import Cluster, Part

@@ -23,7 +23,7 @@ from baton_kernels.sampling.choose import choose_sampler
 from baton_kernels.sampling.interface import Draw
 from baton_kernels.spec import Limits
 from baton_kernels.workspace import Workspace
-from baton_protocol.errors import StartupError
+from baton_runtime.errors import StartupError
 from baton_workers.cache.keys import pages_for
 from baton_workers.engine.sizing import GPU
 from baton_workers.models.config import ModelConfig

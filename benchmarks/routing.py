@@ -15,10 +15,10 @@ from pathlib import Path
 
 from pydantic import Field
 
-from baton_protocol import flags
-from baton_protocol.settings import Settings
-from baton_server.bench import load
-from baton_server.bench.workload import Body
+from baton_runtime import flags
+from baton_runtime.settings import Settings
+from baton_server.tools.bench import load
+from baton_server.tools.bench.workload import Body
 from benchmarks.service.harness import answered, baton, listening
 from tests.checkpoints import CORPUS, make_checkpoint
 

@@ -19,9 +19,9 @@ from pydantic import Field
 if not __package__:  # as a script, it would have this folder on its path, and kernels.py would hide a package
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from baton_protocol import flags
-from baton_protocol.errors import StartupError
-from baton_protocol.settings import Settings
+from baton_runtime import flags
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import Settings
 from baton_server.launcher.plan import count_gpus
 from benchmarks.service import cpu, gpu, router
 from benchmarks.service.harness import Figures, Report

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 from statistics import median
 
-from baton_protocol.settings import DEFAULT_MODEL
-from baton_server.bench import load
-from baton_server.bench.results import Goals, summarize
-from baton_server.bench.workload import Body, Workload
+from baton_runtime.settings import DEFAULT_MODEL
+from baton_server.tools.bench import load
+from baton_server.tools.bench.results import Goals, summarize
+from baton_server.tools.bench.workload import Body, Workload
 from benchmarks.service.harness import Figures, Server, answered, baton, figures_from
 
 WORKLOAD = Workload(endpoint="completions", vocab_size=32000, prompt_tokens=64, output_tokens=128)

@@ -10,10 +10,10 @@ from statistics import median
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton_server.bench import load
-from baton_server.bench.client import Client
-from baton_server.bench.results import Goals, Run, percentile_ms, summarize
-from baton_server.bench.workload import Body, Workload
+from baton_server.tools.bench import load
+from baton_server.tools.bench.client import Client
+from baton_server.tools.bench.results import Goals, Run, percentile_ms, summarize
+from baton_server.tools.bench.workload import Body, Workload
 from benchmarks.service.harness import Figures, Report, Server, answered, baton, figures_from
 
 DISAGGREGATED_PARTS = ("concurrent", "steady", "handoff", "mixed", "longest")

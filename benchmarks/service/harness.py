@@ -17,9 +17,9 @@ from typing import Any
 
 import aiohttp
 
-from baton_protocol import flags, lifetime
-from baton_server.bench.client import Client, ClientSettings, connect
-from baton_server.bench.load import Trace
+from baton_runtime import flags, lifetime
+from baton_server.tools.bench.client import Client, ClientSettings, connect
+from baton_server.tools.bench.load import Trace
 
 ROOT = Path(__file__).resolve().parents[2]
 HOST = "127.0.0.1"

@@ -9,9 +9,10 @@ import orjson
 import uvloop
 from pydantic import Field
 
-from baton_protocol import chunks, flags, lifetime, web
+from baton_protocol import chunks
 from baton_protocol.cluster import Role
-from baton_protocol.settings import PartSettings, Port
+from baton_runtime import flags, lifetime, web
+from baton_runtime.settings import PartSettings, Port
 from tests.server.stand_in import IDS, describe
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"

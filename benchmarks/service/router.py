@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from baton_server.bench import load
-from baton_server.bench.client import Client, ClientSettings, connect
-from baton_server.bench.results import percentile_ms
-from baton_server.bench.workload import Workload
+from baton_server.tools.bench import load
+from baton_server.tools.bench.client import Client, ClientSettings, connect
+from baton_server.tools.bench.results import percentile_ms
+from baton_server.tools.bench.workload import Workload
 from benchmarks.service.harness import SECRET, Figures, Server, answered, baton, listening
 
 STAND_IN = "benchmarks.service.instant"

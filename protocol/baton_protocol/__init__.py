@@ -1,1 +1,1 @@
-"""The wire between clients, routers and workers, and the settings that every part reads."""
+"""What crosses a socket, and nothing else: API schemas, the handoff, cluster reports, token ids and errors."""

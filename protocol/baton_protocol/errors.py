@@ -1,13 +1,8 @@
-"""The two ways to refuse: a request, in OpenAI's error shape, and a start, in one line."""
+"""A refused request, in OpenAI's error shape."""
 
 from typing import Any
 
-STARTUP_EXIT_CODE = 2
 RETRY_AFTER_SECONDS = 1
-
-
-class StartupError(Exception):
-    """Starting again would not help. The process prints the message and exits with `STARTUP_EXIT_CODE`."""
 
 
 class ApiError(Exception):

@@ -4,16 +4,16 @@ import importlib
 import os
 import sys
 
-from baton_protocol import flags
-from baton_protocol.errors import StartupError
+from baton_runtime import flags
+from baton_runtime.errors import StartupError
 
 COMMANDS = {
     "serve": ("baton_server.launcher.serve", "start a router, workers and their caches"),
     "router": ("baton_server.router.__main__", "start a router alone"),
     "worker": ("baton_workers.worker", "start a worker alone"),
     "cache": ("baton_workers.cache", "start a cache alone"),
-    "chat": ("baton_server.chat", "talk to a server"),
-    "bench": ("baton_server.bench.command", "measure a server under load"),
+    "chat": ("baton_server.tools.chat", "talk to a server"),
+    "bench": ("baton_server.tools.bench.command", "measure a server under load"),
 }
 
 

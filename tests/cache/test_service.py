@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from baton_protocol import lifetime
-from baton_protocol.settings import CacheSettings
+from baton_runtime import lifetime
+from baton_runtime.settings import CacheSettings
 from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.cache.memory import CPU, Region, Shape
 from tests.e2e.cluster import PATIENCE_SECONDS, wait_until

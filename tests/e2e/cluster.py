@@ -24,7 +24,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton_protocol import lifetime
+from baton_runtime import lifetime
 
 HOST = "127.0.0.1"
 PATIENCE_SECONDS = 180  # only a failing test waits this long

@@ -6,7 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from baton_protocol.settings import DEFAULT_MODEL
+from baton_runtime.settings import DEFAULT_MODEL
 from tests.e2e.cluster import Cluster
 
 PROSE = Path("/usr/share/common-licenses/GPL-3")

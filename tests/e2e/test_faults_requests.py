@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from baton_protocol import bodies, openai
+from baton_protocol import openai
+from baton_runtime import bodies
 from tests.checkpoints import POSITIONS, VOCABULARY
 from tests.e2e.client import abandoned, error_of, finish_of, open_stream, stream, text_of, tokens_of, whole
 from tests.e2e.cluster import Cluster, wait_until

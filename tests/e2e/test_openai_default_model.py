@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from baton_protocol.settings import DEFAULT_MODEL
+from baton_runtime.settings import DEFAULT_MODEL
 from tests.checkpoints import reference_logits
 from tests.e2e.cluster import Cluster
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton_protocol.errors import STARTUP_EXIT_CODE
+from baton_runtime.errors import STARTUP_EXIT_CODE
 from tests.e2e.client import stream, tokens_of, whole
 from tests.e2e.cluster import Cluster, wait_until
 from tests.e2e.legs import request, tokens_made, undisturbed

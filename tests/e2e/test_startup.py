@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from baton_protocol.errors import STARTUP_EXIT_CODE
+from baton_runtime.errors import STARTUP_EXIT_CODE
 from tests.checkpoints import KINDS
 from tests.e2e.cluster import Cluster
 

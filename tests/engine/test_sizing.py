@@ -1,7 +1,7 @@
 import pytest
 
-from baton_protocol.errors import StartupError
-from baton_protocol.settings import WorkerSettings
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import WorkerSettings
 from baton_workers.engine.sizing import GIB, GPU, Costs, fit_context, plan
 
 COSTS = Costs(vocabulary=1000, max_positions=160_000, weights=30 * GIB, page=3 << 20, step=lambda s: s.tokens << 18)

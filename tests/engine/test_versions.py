@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton_protocol.errors import StartupError
+from baton_runtime.errors import StartupError
 from baton_workers.engine.startup import require_triton
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from baton_kernels.spec import Limits
-from baton_protocol.errors import StartupError
+from baton_runtime.errors import StartupError
 from baton_workers.models.checkpoint import fetch, identity
 from baton_workers.models.config import ModelConfig
 from baton_workers.models.loader import activation_bytes, cache_layout, weight_bytes

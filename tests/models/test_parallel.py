@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from baton_protocol.errors import StartupError
+from baton_runtime.errors import StartupError
 from baton_workers.models.config import ModelConfig
 from baton_workers.models.manifest import manifest
 from baton_workers.models.shard import Shard

@@ -4,13 +4,13 @@ import random
 import pytest
 from aiohttp import web
 
-from baton_protocol import lifetime
-from baton_protocol.errors import StartupError
-from baton_server.bench.command import main
-from baton_server.bench.load import Trace
-from baton_server.bench.plot import draw
-from baton_server.bench.results import Goals, Run, summarize
-from baton_server.bench.workload import Workload
+from baton_runtime import lifetime
+from baton_runtime.errors import StartupError
+from baton_server.tools.bench.command import main
+from baton_server.tools.bench.load import Trace
+from baton_server.tools.bench.plot import draw
+from baton_server.tools.bench.results import Goals, Run, summarize
+from baton_server.tools.bench.workload import Workload
 from tests.ops.scripted import KEY, ordinary
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from aiohttp import web
 
-from baton_server.chat import main
+from baton_server.tools.chat import main
 from tests.ops.scripted import ordinary
 
 

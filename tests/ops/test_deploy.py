@@ -15,9 +15,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton_protocol import flags
-from baton_protocol.settings import CacheSettings, RouterSettings, WorkerSettings
-from baton_server import chat
+from baton_runtime import flags
+from baton_runtime.settings import CacheSettings, RouterSettings, WorkerSettings
+from baton_server.tools import chat
 from tests.checkpoints import make_checkpoint
 from tests.e2e.cluster import HOST, Cluster, wait_until
 

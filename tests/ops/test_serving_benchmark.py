@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from baton_server.bench.load import Trace
+from baton_server.tools.bench.load import Trace
 from benchmarks.service import router
 from benchmarks.service.gpu import steady_rate
 from benchmarks.service.harness import Report, answered

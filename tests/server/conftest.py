@@ -6,8 +6,8 @@ from types import MappingProxyType
 
 import pytest
 
-from baton_protocol import lifetime, web
-from baton_protocol.settings import RouterSettings
+from baton_runtime import lifetime, web
+from baton_runtime.settings import RouterSettings
 from baton_server.router import pool
 from baton_server.router.app import create_router
 from tests.e2e.cluster import HOST, Endpoint

@@ -7,10 +7,11 @@ from collections import deque
 
 from fastapi import Request
 
-from baton_protocol import bodies, chunks, logs, web
+from baton_protocol import chunks
 from baton_protocol.cluster import CacheInfo, WorkerInfo
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import CREATED_HEADER
+from baton_runtime import bodies, logs, web
 
 MODEL = "stand-in"
 DEFAULT_TOKENS = 8

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from baton_protocol.errors import StartupError
-from baton_protocol.settings import Settings
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import Settings
 from baton_server.launcher import child
 
 

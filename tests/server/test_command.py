@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from baton_protocol import flags, lifetime
-from baton_protocol.errors import StartupError
-from baton_protocol.settings import ServeSettings
+from baton_runtime import flags, lifetime
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import ServeSettings
 from baton_server.launcher.plan import make_plan
 
 

@@ -6,8 +6,8 @@ import logging
 
 import pytest
 
-from baton_protocol import bodies, logs
 from baton_protocol.handoff import HANDOFF_FIELDS
+from baton_runtime import bodies, logs
 from tests.e2e.client import error_of, stream, text_of, whole
 from tests.e2e.cluster import wait_until
 from tests.server.stand_in import MODEL, expected_text

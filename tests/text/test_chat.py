@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from baton_protocol.errors import ApiError, StartupError
+from baton_protocol.errors import ApiError
 from baton_protocol.openai import ChatRequest
-from baton_protocol.settings import DEFAULT_MODEL, ModelSettings
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import DEFAULT_MODEL, ModelSettings
 from baton_workers.text.model_text import ModelText
 from baton_workers.text.vocabulary import SLICE_CHARS
 from tests.text import folders

@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 
-from baton_protocol import flags, lifetime, logs
-from baton_protocol.settings import CacheSettings, WorkerSettings
+from baton_runtime import flags, lifetime, logs
+from baton_runtime.settings import CacheSettings, WorkerSettings
 
 log = logging.getLogger(__name__)
 

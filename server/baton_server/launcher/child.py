@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import psutil
 
-from baton_protocol import flags, lifetime
-from baton_protocol.errors import STARTUP_EXIT_CODE, StartupError
-from baton_protocol.settings import Settings
+from baton_runtime import flags, lifetime
+from baton_runtime.errors import STARTUP_EXIT_CODE, StartupError
+from baton_runtime.settings import Settings
 
 TICK_SECONDS = 0.1
 PROBE_SECONDS = 1

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from baton_protocol import lifetime
-from baton_protocol.errors import StartupError
-from baton_protocol.lifetime import LOOPBACK
-from baton_protocol.settings import (
+from baton_runtime import lifetime
+from baton_runtime.errors import StartupError
+from baton_runtime.lifetime import LOOPBACK
+from baton_runtime.settings import (
     CacheSettings,
     GatewaySettings,
     LeaseSettings,

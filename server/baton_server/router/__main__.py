@@ -3,8 +3,8 @@
 import logging
 import sys
 
-from baton_protocol import flags, lifetime, logs, web
-from baton_protocol.settings import RouterSettings
+from baton_runtime import flags, lifetime, logs, web
+from baton_runtime.settings import RouterSettings
 from baton_server.router.app import create_router
 
 

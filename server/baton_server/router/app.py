@@ -9,12 +9,12 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 
-from baton_protocol import bodies, web
 from baton_protocol.cluster import Role, WorkerInfo
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import HANDOFF_FIELDS
 from baton_protocol.openai import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest, refusal
-from baton_protocol.settings import RouterSettings, base_url
+from baton_runtime import bodies, web
+from baton_runtime.settings import RouterSettings, base_url
 from baton_server.router.metrics import Metrics
 from baton_server.router.pool import Pool
 from baton_server.router.relay import Relay, Shared

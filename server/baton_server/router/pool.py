@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from baton_protocol.cluster import Fingerprint, Role, WorkerInfo, differences
 from baton_protocol.errors import ApiError
-from baton_protocol.settings import RouterSettings
+from baton_runtime.settings import RouterSettings
 from baton_server.router.worker import LegError, Worker
 
 TICK_SECONDS = 0.25

@@ -16,7 +16,7 @@ from baton_protocol.cluster import Fingerprint, Role
 from baton_protocol.errors import RETRY_AFTER_SECONDS, ApiError
 from baton_protocol.handoff import CREATED_HEADER, HANDOFF_FIELDS, RequestType, split_ids
 from baton_protocol.openai import ChatRequest, CompletionRequest
-from baton_protocol.settings import RouterSettings
+from baton_runtime.settings import RouterSettings
 from baton_server.router.metrics import Metrics
 from baton_server.router.pool import Pool, identity
 from baton_server.router.routing import Prefix, RoundRobin

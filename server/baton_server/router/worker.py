@@ -9,9 +9,9 @@ from typing import Any
 import aiohttp
 import orjson
 
-from baton_protocol import logs
 from baton_protocol.cluster import WorkerInfo
 from baton_protocol.errors import ApiError
+from baton_runtime import logs
 
 
 class LegError(Exception):

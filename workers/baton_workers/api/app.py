@@ -12,11 +12,13 @@ from pathlib import Path
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 
-from baton_protocol import bodies, lifetime, token_ids, web
+from baton_protocol import token_ids
 from baton_protocol.cluster import WorkerInfo
-from baton_protocol.errors import ApiError, StartupError
+from baton_protocol.errors import ApiError
 from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest, split_ids
-from baton_protocol.settings import WorkerSettings
+from baton_runtime import bodies, lifetime, web
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import WorkerSettings
 from baton_workers.api.joining import announce
 from baton_workers.api.service import Service
 from baton_workers.engine.interface import Engine

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any
 
-from baton_protocol import logs, token_ids
-from baton_protocol.bodies import validate
+from baton_protocol import token_ids
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import Handoff
 from baton_protocol.openai import (
@@ -20,6 +19,8 @@ from baton_protocol.openai import (
     TokenizeRequest,
     refusal,
 )
+from baton_runtime import logs
+from baton_runtime.bodies import validate
 from baton_workers.api.answer import Answer
 from baton_workers.api.plan import Leg, Planner
 from baton_workers.api.prompts import MAX_TOKENIZE_TOKENS, PromptReader

@@ -5,8 +5,8 @@ import signal
 
 import uvloop
 
-from baton_protocol import flags, logs
-from baton_protocol.settings import CacheSettings
+from baton_runtime import flags, logs
+from baton_runtime.settings import CacheSettings
 from baton_workers.cache.server import CacheServer
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import orjson
 
-from baton_protocol import lifetime
-from baton_protocol.settings import CacheSettings
+from baton_runtime import lifetime
+from baton_runtime.settings import CacheSettings
 from baton_workers.cache.client import CONNECT_SECONDS, CacheError, line, tune
 from baton_workers.cache.memory import CPU, Shape
 from baton_workers.cache.service import Cache

@@ -10,9 +10,9 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from baton_protocol import logs
 from baton_protocol.cluster import CacheInfo, differences
-from baton_protocol.settings import CacheSettings
+from baton_runtime import logs
+from baton_runtime.settings import CacheSettings
 from baton_workers.cache.client import CacheError
 from baton_workers.cache.ledger import Ledger
 from baton_workers.cache.memory import Offer, Region, Shape, machine

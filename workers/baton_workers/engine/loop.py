@@ -12,9 +12,9 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from baton_protocol import logs
 from baton_protocol.cluster import CacheInfo, Fingerprint
 from baton_protocol.errors import ApiError
+from baton_runtime import logs
 from baton_workers.cache.client import CacheClient
 from baton_workers.cache.keys import PAGE_TOKENS, page_keys
 from baton_workers.engine import metrics

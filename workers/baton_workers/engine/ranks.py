@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from pydantic import BaseModel, ConfigDict
 
-from baton_protocol import flags, lifetime, logs
-from baton_protocol.errors import STARTUP_EXIT_CODE
-from baton_protocol.lifetime import LOOPBACK
-from baton_protocol.settings import WorkerSettings
+from baton_runtime import flags, lifetime, logs
+from baton_runtime.errors import STARTUP_EXIT_CODE
+from baton_runtime.lifetime import LOOPBACK
+from baton_runtime.settings import WorkerSettings
 from baton_workers.cache.memory import CPU
 from baton_workers.engine import startup
 from baton_workers.engine.runner import ModelRunner

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from baton_protocol.errors import StartupError
-from baton_protocol.settings import WorkerSettings
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import WorkerSettings
 from baton_workers.cache.keys import PAGE_TOKENS, pages_for
 
 GIB = 2**30

@@ -13,10 +13,10 @@ import torch
 from baton_kernels.layout import PAGE_SIZE, CacheLayout
 from baton_kernels.spec import Limits, UnsupportedError
 from baton_kernels.workspace import Workspace
-from baton_protocol import lifetime
 from baton_protocol.cluster import PROTOCOL_VERSION, Fingerprint
-from baton_protocol.errors import StartupError
-from baton_protocol.settings import WorkerSettings
+from baton_runtime import lifetime
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import WorkerSettings
 from baton_workers.cache import memory
 from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.engine import sizing

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from baton_protocol.errors import StartupError
+from baton_runtime.errors import StartupError
 from baton_workers.models.checkpoint import read_json
 
 SPARSE_FAMILIES = ("deepseek_v32", "glm_moe_dsa")

@@ -15,7 +15,7 @@ from baton_kernels.indexer.choose import choose_indexer
 from baton_kernels.layout import CacheKind, CacheLayout
 from baton_kernels.spec import AttentionSpec, Limits, UnsupportedError
 from baton_kernels.workspace import Workspace
-from baton_protocol.errors import StartupError
+from baton_runtime.errors import StartupError
 from baton_workers.models import rope
 from baton_workers.models.config import ROW_LATENT, ROW_ROPE, Mla, ModelConfig
 from baton_workers.models.interface import Model

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from baton_kernels.dense.interface import WEIGHT_BLOCK
-from baton_protocol.errors import StartupError
+from baton_runtime.errors import StartupError
 from baton_workers.models.config import Gqa, Mla, ModelConfig, Moe
 from baton_workers.models.shard import Shard
 

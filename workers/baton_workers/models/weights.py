@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
-from baton_protocol.errors import StartupError
+from baton_runtime.errors import StartupError
 from baton_workers.models.checkpoint import weight_files
 from baton_workers.models.config import ModelConfig
 from baton_workers.models.manifest import EMBEDDING, HEAD, Entry

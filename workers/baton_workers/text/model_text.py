@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from baton_protocol.errors import StartupError
 from baton_protocol.openai import Options, refusal
-from baton_protocol.settings import ModelSettings
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import ModelSettings
 from baton_workers.models.checkpoint import read_json
 from baton_workers.text.chat import Chat
 from baton_workers.text.grammar import Grammars

@@ -13,9 +13,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from baton_protocol.errors import StartupError
 from baton_protocol.openai import refusal
-from baton_protocol.settings import ModelSettings
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import ModelSettings
 from baton_workers.text.parser import CALL, DSML, END_THINK, THINK, Dialect
 
 Json = dict[str, Any]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field
 
-from baton_protocol.settings import Settings
-from baton_server.bench.load import Trace
+from baton_runtime.settings import Settings
+from baton_server.tools.bench.load import Trace
 
 
 class Goals(Settings):

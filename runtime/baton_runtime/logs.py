@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
-_OUR_LOGGERS = ("__main__", "baton_protocol", "baton_server", "baton_workers", "baton_kernels")
+_OUR_LOGGERS = ("__main__", "baton_runtime", "baton_server", "baton_workers", "baton_kernels")
 
 
 def _add_request_id(record: logging.LogRecord) -> bool:

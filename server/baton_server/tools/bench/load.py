@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-from baton_server.bench.client import Client, Piece, RequestError
-from baton_server.bench.workload import Body
+from baton_server.tools.bench.client import Client, Piece, RequestError
+from baton_server.tools.bench.workload import Body
 
 
 @dataclass

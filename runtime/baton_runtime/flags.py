@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from baton_protocol.errors import STARTUP_EXIT_CODE, StartupError
+from baton_runtime.errors import STARTUP_EXIT_CODE, StartupError
 
 # A file that takes start-up errors in place of standard error, so that a launcher can show one for all its children.
 ERROR_FILE_VARIABLE = "_BATON_ERROR_FILE"

@@ -9,8 +9,8 @@ import aiohttp
 import orjson
 from pydantic import Field
 
-from baton_protocol.errors import StartupError
-from baton_protocol.settings import Settings
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import Settings
 
 _LONGEST_EVENT_BYTES = 8 << 20  # some servers repeat the prompt's token ids in the first event
 _QUOTED_CHARACTERS = 300

@@ -13,8 +13,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from baton_protocol import flags
-from baton_protocol.errors import StartupError
+from baton_runtime import flags
+from baton_runtime.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
 

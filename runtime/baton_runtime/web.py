@@ -23,8 +23,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton_protocol import logs
-from baton_protocol.errors import ApiError, StartupError
+from baton_protocol.errors import ApiError
+from baton_runtime import logs
+from baton_runtime.errors import StartupError
 
 CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
 EVENT_STREAM = "text/event-stream; charset=utf-8"

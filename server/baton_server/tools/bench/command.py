@@ -12,12 +12,12 @@ import uvloop
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 from tqdm import tqdm
 
-from baton_protocol import flags
-from baton_protocol.errors import StartupError
-from baton_server.bench import load
-from baton_server.bench.client import Client, ClientSettings, connect
-from baton_server.bench.results import Goals, Point, Run, summarize, table
-from baton_server.bench.workload import Workload
+from baton_runtime import flags
+from baton_runtime.errors import StartupError
+from baton_server.tools.bench import load
+from baton_server.tools.bench.client import Client, ClientSettings, connect
+from baton_server.tools.bench.results import Goals, Point, Run, summarize, table
+from baton_server.tools.bench.workload import Workload
 
 DEFAULT_CONCURRENCY = 8
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -103,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         earlier = [_read(path) for path in settings.overlay]
         measured = [uvloop.run(_measure(settings))] if settings.requests else []
         if settings.plot:
-            from baton_server.bench.plot import draw
+            from baton_server.tools.bench.plot import draw
 
             draw(earlier + measured).savefig(settings.plot)
     except OSError as error:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from baton_server.bench.results import Run
+from baton_server.tools.bench.results import Run
 
 _PANELS = {"itl_p99_ms": "Inter-token latency, p99 (ms)", "ttft_p99_ms": "Time to first token, p99 (ms)"}
 

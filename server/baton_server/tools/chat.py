@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import Field
 
-from baton_protocol import flags
-from baton_server.bench.client import Client, ClientSettings, RequestError, connect
-from baton_server.bench.load import Trace
+from baton_runtime import flags
+from baton_server.tools.bench.client import Client, ClientSettings, RequestError, connect
+from baton_server.tools.bench.load import Trace
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's output must not drive the terminal
 

@@ -1,0 +1,1 @@
+"""What every part runs on: settings and flags, processes, HTTP serving, request bodies and logs."""

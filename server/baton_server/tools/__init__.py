@@ -1,0 +1,1 @@
+"""Clients of a running server: `baton chat` and `baton bench`."""
