@@ -28,9 +28,9 @@ if not __package__:  # a script has its own folder on its path, not the reposito
 
 from baton_runtime import flags
 from baton_runtime.settings import Settings
-from tests.checkpoints import VOCABULARY, make_checkpoint
-from tests.e2e.client import abandoned, finish_of, stream, text_of, tokens_of, whole
-from tests.e2e.cluster import Cluster, Part
+from testkit.checkpoints import VOCABULARY, make_checkpoint
+from testkit.client import abandoned, finish_of, stream, text_of, tokens_of, whole
+from testkit.cluster import Cluster, Part
 
 CLIENTS = 16
 PREFILL, DECODE = 1, 2  # a lost prefill worker is waited for, and a lost decode worker has a stand-by

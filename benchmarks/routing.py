@@ -20,7 +20,7 @@ from baton_runtime.settings import Settings
 from baton_server.tools.bench import load
 from baton_server.tools.bench.workload import Body
 from benchmarks.service.harness import answered, baton, listening
-from tests.checkpoints import CORPUS, make_checkpoint
+from testkit.checkpoints import CORPUS, make_checkpoint
 
 PREFILL_WORKERS = 4
 SYSTEM_WORDS, QUESTION_WORDS, REPLY_WORDS = 250, 40, 80

@@ -59,7 +59,7 @@ async def _run(report: Report, rehearsal: Figures | None) -> None:
         await gpu.run(report, rehearsal, gpu.REHEARSAL, "cpu")
     elif set(gpu.PARTS) & set(report.wanted):
         with report.guard("gpu"):
-            from benchmarks.model_loop import slice_config
+            from testkit.configs import slice_config
 
             gc.freeze()  # or a walk over torch's objects would show up as a gap between tokens
             await gpu.run(report, slice_config(), gpu.Sizes(), "cuda")

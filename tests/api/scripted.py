@@ -12,7 +12,7 @@ from baton_protocol.cluster import CacheInfo
 from baton_runtime.settings import WorkerSettings
 from baton_workers.api.app import WorkerApp
 from baton_workers.engine.interface import Load, Logprob, Output
-from tests.checkpoints import EOS_ID
+from testkit.checkpoints import EOS_ID
 from tests.text.folders import VOCAB_SIZE, load
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

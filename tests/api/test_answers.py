@@ -7,9 +7,9 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from testkit.checkpoints import EOS_ID
 from tests.api.scripted import HELLO, MAX_MODEL_LEN, Worker, logprob_of
 from tests.api.test_handoff import GLM_CALL, JSON, SCHEMA, TOOLS
-from tests.checkpoints import EOS_ID
 from tests.text import folders
 
 DSML_CALL = (

@@ -13,7 +13,7 @@ from baton_runtime import lifetime
 from baton_runtime.settings import CacheSettings
 from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.cache.memory import CPU, Region, Shape
-from tests.e2e.cluster import PATIENCE_SECONDS, wait_until
+from testkit.cluster import PATIENCE_SECONDS, wait_until
 
 SECRET = "secret"
 SHAPE = Shape(fingerprint={"model": "one"}, pages=8, page_bytes=(512, 128), devices=[CPU])

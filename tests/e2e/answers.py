@@ -3,7 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.checkpoints import VOCABULARY
+from testkit.checkpoints import VOCABULARY
 
 COUNT = 12
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.checkpoints import make_checkpoint
+from testkit.checkpoints import make_checkpoint
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,9 @@ import signal
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
+from testkit.client import whole
+from testkit.cluster import Endpoint
 from tests.e2e.answers import prompt
-from tests.e2e.client import whole
-from tests.e2e.cluster import Endpoint
 
 
 def request(length, seed=0, **fields):

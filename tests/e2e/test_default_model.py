@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from baton_runtime.settings import DEFAULT_MODEL
-from tests.e2e.cluster import Cluster
+from testkit.cluster import Cluster
 
 PROSE = Path("/usr/share/common-licenses/GPL-3")
 

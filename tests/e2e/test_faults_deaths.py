@@ -9,8 +9,8 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.e2e.client import abandoned, finish_of, open_stream, stream, text_of, tokens_of, whole
-from tests.e2e.cluster import Cluster, wait_until
+from testkit.client import abandoned, finish_of, open_stream, stream, text_of, tokens_of, whole
+from testkit.cluster import Cluster, wait_until
 from tests.e2e.legs import context_leg, direct, paused, report, request, undisturbed
 
 LENGTH = 120

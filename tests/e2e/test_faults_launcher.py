@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from baton_runtime.errors import STARTUP_EXIT_CODE
-from tests.e2e.client import error_of, open_stream, tokens_of
-from tests.e2e.cluster import Cluster, alive, wait_until
+from testkit.client import error_of, open_stream, tokens_of
+from testkit.cluster import Cluster, alive, wait_until
 from tests.e2e.legs import request
 
 

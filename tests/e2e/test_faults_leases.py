@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.e2e.client import abandoned, error_of, open_stream, tokens_of, whole
-from tests.e2e.cluster import Cluster, wait_until
+from testkit.client import abandoned, error_of, open_stream, tokens_of, whole
+from testkit.cluster import Cluster, wait_until
 from tests.e2e.legs import context_leg, paused, report, request, undisturbed
 
 LEASE_SECONDS = 2

@@ -10,9 +10,9 @@ import pytest
 
 from baton_protocol import openai
 from baton_runtime import bodies
-from tests.checkpoints import POSITIONS, VOCABULARY
-from tests.e2e.client import abandoned, error_of, finish_of, open_stream, stream, text_of, tokens_of, whole
-from tests.e2e.cluster import Cluster, wait_until
+from testkit.checkpoints import POSITIONS, VOCABULARY
+from testkit.client import abandoned, error_of, finish_of, open_stream, stream, text_of, tokens_of, whole
+from testkit.cluster import Cluster, wait_until
 from tests.e2e.legs import context_leg, direct, paused, report, request, tokens_made, undisturbed
 
 ROWS, QUEUE = 4, 4

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from tests.checkpoints import greedy, make_checkpoint, reference_logits
+from testkit.checkpoints import greedy, make_checkpoint, reference_logits
+from testkit.cluster import Cluster
 from tests.e2e.answers import COUNT, complete, prompt, together, tokens
-from tests.e2e.cluster import Cluster
 
 pytestmark = pytest.mark.gpu
 

@@ -5,10 +5,10 @@ from statistics import median
 
 import pytest
 
-from benchmarks.model_loop import slice_config
-from tests.checkpoints import VOCABULARY, write_tokenizer
+from testkit.checkpoints import VOCABULARY, write_tokenizer
+from testkit.cluster import Cluster
+from testkit.configs import slice_config
 from tests.e2e.answers import complete, prompt, together
-from tests.e2e.cluster import Cluster
 
 pytestmark = pytest.mark.gpu
 

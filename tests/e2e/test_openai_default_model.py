@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from baton_runtime.settings import DEFAULT_MODEL
-from tests.checkpoints import reference_logits
-from tests.e2e.cluster import Cluster
+from testkit.checkpoints import reference_logits
+from testkit.cluster import Cluster
 
 
 @pytest.fixture(scope="module")

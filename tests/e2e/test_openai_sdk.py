@@ -8,8 +8,8 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from pydantic import BaseModel
 
-from tests.checkpoints import make_checkpoint, reference_logits
-from tests.e2e.cluster import Cluster
+from testkit.checkpoints import make_checkpoint, reference_logits
+from testkit.cluster import Cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the SDK says of /v1/completions
 

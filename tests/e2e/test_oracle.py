@@ -5,9 +5,9 @@ import signal
 import psutil
 import pytest
 
-from tests.checkpoints import TOP_K, greedy, make_checkpoint, reference_logits
+from testkit.checkpoints import TOP_K, greedy, make_checkpoint, reference_logits
+from testkit.cluster import Cluster, alive, wait_until
 from tests.e2e.answers import COUNT, complete, prompt, together, tokens
-from tests.e2e.cluster import Cluster, alive, wait_until
 
 EXACT = ("--device", "cpu", "--kv-cache-dtype", "unquantized", "--num-pages", 64)
 # Within top-k, crossing it while decoding, and several times it; 128 ends on a page's edge.

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton_runtime.errors import STARTUP_EXIT_CODE
-from tests.e2e.client import stream, tokens_of, whole
-from tests.e2e.cluster import Cluster, wait_until
+from testkit.client import stream, tokens_of, whole
+from testkit.cluster import Cluster, wait_until
 from tests.e2e.legs import request, tokens_made, undisturbed
 
 BODIES = [request(length, max_tokens=30) for length in (10, 70, 150, 260)]

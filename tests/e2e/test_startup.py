@@ -5,8 +5,8 @@ import json
 import pytest
 
 from baton_runtime.errors import STARTUP_EXIT_CODE
-from tests.checkpoints import KINDS
-from tests.e2e.cluster import Cluster
+from testkit.checkpoints import KINDS
+from testkit.cluster import Cluster
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tests.checkpoints import make_checkpoint
+from testkit.checkpoints import make_checkpoint
 from tests.models.files import quantise_checkpoint
 
 # Widths that end in partial fp8 blocks, with heads that two ranks can split at a block's edge.

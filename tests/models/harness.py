@@ -11,7 +11,7 @@ from baton_kernels.workspace import Workspace
 from baton_workers.models.config import ModelConfig
 from baton_workers.models.loader import LoadOptions, cache_layout, load_model
 from baton_workers.models.shard import Shard
-from tests.checkpoints import VOCABULARY
+from testkit.checkpoints import VOCABULARY
 
 CPU = torch.device("cpu")
 NAN_BYTE = 0xFF  # in every type that the cache holds

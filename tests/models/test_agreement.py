@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.checkpoints import KINDS, TOP_K, greedy, make_checkpoint, reference_logits
+from testkit.checkpoints import KINDS, TOP_K, greedy, make_checkpoint, reference_logits
 from tests.models.files import copy_with, quantise_checkpoint
 from tests.models.harness import Harness, random_tokens, relative_errors
 

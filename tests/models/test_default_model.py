@@ -5,7 +5,7 @@ import torch
 from tokenizers import Tokenizer
 
 from baton_workers.models.checkpoint import fetch
-from tests.checkpoints import CORPUS, reference_logits
+from testkit.checkpoints import CORPUS, reference_logits
 from tests.models.harness import Harness
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.checkpoints import TOP_K
+from testkit.checkpoints import TOP_K
 from tests.models.files import copy_with
 from tests.models.harness import Harness, random_tokens
 

@@ -10,7 +10,7 @@ from baton_runtime.errors import StartupError
 from baton_workers.models.config import ModelConfig
 from baton_workers.models.manifest import manifest
 from baton_workers.models.shard import Shard
-from tests.checkpoints import TOP_K
+from testkit.checkpoints import TOP_K
 from tests.models.files import copy_with
 from tests.models.harness import Harness, random_tokens
 

@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton_runtime import flags
 from baton_runtime.settings import CacheSettings, RouterSettings, WorkerSettings
 from baton_server.tools import chat
-from tests.checkpoints import make_checkpoint
-from tests.e2e.cluster import HOST, Cluster, wait_until
+from testkit.checkpoints import make_checkpoint
+from testkit.cluster import HOST, Cluster, wait_until
 
 ROOT = Path(__file__).parents[2]
 GPU, CPU, V32 = "docker-compose.yml", "deploy/compose.cpu.yml", "deploy/compose.v32.yml"

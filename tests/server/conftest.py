@@ -10,8 +10,8 @@ from baton_runtime import lifetime, web
 from baton_runtime.settings import RouterSettings
 from baton_server.router import pool
 from baton_server.router.app import create_router
-from tests.e2e.cluster import HOST, Endpoint
-from tests.server.stand_in import StandIn
+from testkit.cluster import HOST, Endpoint
+from testkit.stand_in import StandIn
 
 SECRET = "the-cluster-secret"
 

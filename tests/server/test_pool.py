@@ -1,8 +1,8 @@
 """Workers that join, leave and are refused."""
 
-from tests.e2e.client import error_of, stream, text_of, whole
-from tests.e2e.cluster import wait_until
-from tests.server.stand_in import expected_text
+from testkit.client import error_of, stream, text_of, whole
+from testkit.cluster import wait_until
+from testkit.stand_in import expected_text
 
 
 def join(bench, router, worker):

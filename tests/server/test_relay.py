@@ -9,9 +9,9 @@ from baton_protocol import chunks
 from baton_protocol.errors import ApiError
 from baton_server.router import pool
 from baton_server.router.relay import SUSPECT_STRIKES
-from tests.e2e.client import abandoned, error_of, finish_of, open_stream, read_events, stream, text_of, whole
-from tests.e2e.cluster import wait_until
-from tests.server.stand_in import expected_text
+from testkit.client import abandoned, error_of, finish_of, open_stream, read_events, stream, text_of, whole
+from testkit.cluster import wait_until
+from testkit.stand_in import expected_text
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "seed": 7, "max_tokens": 8}
 TEXT = {"prompt": "Hello", "seed": 7, "max_tokens": 8}

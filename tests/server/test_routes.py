@@ -8,9 +8,9 @@ import pytest
 
 from baton_protocol.handoff import HANDOFF_FIELDS
 from baton_runtime import bodies, logs
-from tests.e2e.client import error_of, stream, text_of, whole
-from tests.e2e.cluster import wait_until
-from tests.server.stand_in import MODEL, expected_text
+from testkit.client import error_of, stream, text_of, whole
+from testkit.cluster import wait_until
+from testkit.stand_in import MODEL, expected_text
 
 BODY = json.dumps({"prompt": "héllo", "seed": 1, "stop": None, "extra": {"a": 1}}, ensure_ascii=False)
 

@@ -6,7 +6,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from baton_runtime.settings import ModelSettings
 from baton_workers.text.model_text import ModelText
-from tests.checkpoints import EOS_ID, write_tokenizer
+from testkit.checkpoints import EOS_ID, write_tokenizer
 
 VOCAB_SIZE = 420  # more ids than any of these tokenizers has
 

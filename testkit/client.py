@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import orjson
 
-from tests.e2e.cluster import HOST
+from testkit.cluster import HOST
 
 
 def read_events(lines):

@@ -7,10 +7,11 @@ from baton_workers.models.config import ModelConfig
 from baton_workers.models.loader import cache_layout
 from benchmarks import model_loop
 from benchmarks.roofline import decode_floor_us, prefill_floor_us
+from testkit.configs import slice_config
 
 
 def read_slice(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(model_loop.slice_config() | changes))
+    (folder / "config.json").write_text(json.dumps(slice_config() | changes))
     return ModelConfig.read(folder)
 
 
