@@ -5,7 +5,7 @@ import torch
 
 from baton_workers.engine.interface import Logprob
 from baton_workers.engine.step import Chunk, Shaping
-from baton_workers.engine.transfer import upload
+from baton_workers.runner.copies import upload
 
 
 def draw_arrays(chunks: list[Chunk]) -> list[np.ndarray]:

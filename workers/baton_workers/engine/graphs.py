@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from baton_workers.engine.transfer import upload
+from baton_workers.runner.copies import upload
 
 
 class DecodeGraphs:

@@ -11,7 +11,7 @@ from baton_workers.cache.keys import pages_for
 from baton_workers.cache.memory import CPU, Region, Shape
 from baton_workers.engine.sizing import Sizes
 from baton_workers.engine.step import NewPages
-from baton_workers.engine.transfer import upload
+from baton_workers.runner.copies import upload
 
 
 class Paging:

@@ -15,8 +15,8 @@ from baton_workers.engine.graphs import DecodeGraphs
 from baton_workers.engine.paging import Paging
 from baton_workers.engine.sizing import LOGPROB_ROWS, Sizes
 from baton_workers.engine.step import DRAWN, Choose, Chunk, ChunkResult, NewPages, StepPlan
-from baton_workers.engine.transfer import download, upload
 from baton_workers.models.interface import Model
+from baton_workers.runner.copies import download, upload
 
 
 class ModelRunner:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from baton_kernels.arithmetic import round_up
+
 ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less aligned
 
 
@@ -16,7 +18,7 @@ def upload(device: torch.device, *arrays: NDArray[Any]) -> list[torch.Tensor]:
     tensors = [torch.from_numpy(array) for array in arrays]
     if device.type == "cpu":
         return tensors
-    *starts, size = itertools.accumulate((-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays), initial=0)
+    *starts, size = itertools.accumulate((round_up(array.nbytes, ALIGNMENT) for array in arrays), initial=0)
     staged = torch.empty(size, dtype=torch.uint8, pin_memory=True)
     for start, array in zip(starts, arrays, strict=True):
         staged.numpy()[start : start + array.nbytes] = array.view(np.uint8)

@@ -1,0 +1,72 @@
+"""The pools of pages that a model family declares. Plain data: the cache and the scheduler know a model by no more."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from baton_kernels.arithmetic import ceil_div
+
+
+class Tail(Struct, frozen=True):
+    """The last tokens of a sequence: the group of `step` tokens that is unfinished, and `reach` tokens before it.
+
+    A sliding window of w tokens is `Tail(reach=w - 1)`. The state of something that folds every r tokens into one
+    entry is `Tail(step=r)`.
+    """
+
+    reach: int = 0
+    step: int = 1
+
+
+class Pool(Struct, frozen=True):
+    """Pages of one size. A page holds the rows of `page_tokens` consecutive tokens, in each of `layers`."""
+
+    name: str
+    layers: tuple[int, ...]
+    row_bytes: int
+    page_rows: int
+    row_tokens: int = 1
+    kept: Tail | None = None  # None keeps every token
+
+    @property
+    def page_tokens(self) -> int:
+        return self.page_rows * self.row_tokens
+
+    @property
+    def layer_bytes(self) -> int:
+        """One layer's part of a page."""
+        return self.page_rows * self.row_bytes
+
+    @property
+    def page_bytes(self) -> int:
+        return self.layer_bytes * len(self.layers)
+
+    def pages_for(self, tokens: int) -> int:
+        return ceil_div(tokens, self.page_tokens)
+
+    def needed_after(self, tokens: int) -> range:
+        """The places, among a sequence's pages, of those that it needs to go on after so many tokens."""
+        if self.kept is None:
+            return range(self.pages_for(tokens))
+        first_token = max(tokens - tokens % self.kept.step - self.kept.reach, 0)
+        return range(first_token // self.page_tokens, self.pages_for(tokens))
+
+
+def block_tokens(pools: Sequence[Pool]) -> int:
+    """The fewest tokens that end on a page's edge in every pool. Prefixes are named, and found, in such blocks."""
+    return math.lcm(*(pool.page_tokens for pool in pools))
+
+
+class PageRun(Struct, array_like=True):
+    """Consecutive pages of one sequence in one pool."""
+
+    first: int  # the place of `pages[0]` among the sequence's pages
+    pages: list[int]
+
+    @property
+    def places(self) -> range:
+        return range(self.first, self.first + len(self.pages))
+
+
+Pages = list[PageRun]  # one for each pool
