@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+import orjson
 from pydantic import BeforeValidator, Field
 
 from baton_protocol.openai import MAX_CHOICES, Schema, TokenId, TokenIds
@@ -70,6 +71,16 @@ class Handoff(Schema):
 
 class ReleaseRequest(Schema):
     disagg_request_id: RequestId
+
+
+def ids_frame(ids_b64: str) -> bytes:
+    """The start of a JSON object whose first member is the prompt's ids. `closing_frame` completes it."""
+    return IDS_FIRST + ids_b64.encode() + b'",'
+
+
+def closing_frame(members: dict[str, Any]) -> bytes:
+    """The rest of the object that `ids_frame` began: one member or more, and the closing brace."""
+    return orjson.dumps(members).removeprefix(b"{")
 
 
 def split_ids(raw: bytes) -> tuple[bytes | None, bytes]:

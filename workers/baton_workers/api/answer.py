@@ -8,12 +8,11 @@ from contextlib import aclosing
 from itertools import accumulate
 
 import numpy as np
-import orjson
 from numpy.typing import NDArray
 
 from baton_protocol import chunks, token_ids
 from baton_protocol.errors import ApiError
-from baton_protocol.handoff import IDS_FIRST
+from baton_protocol.handoff import closing_frame, ids_frame
 from baton_protocol.openai import ChatOptions
 from baton_workers.api import metrics
 from baton_workers.api.choices import Choice, Json, echo_of, merge
@@ -34,32 +33,24 @@ class Answer:
         is_chat = isinstance(plan.leg.request, ChatOptions)
         prefix, kind = ("chatcmpl", "chat.completion") if is_chat else ("cmpl", "text_completion")
         self._head = {"id": f"{prefix}-{plan.answer_id}", "object": kind, "created": created, "model": model}
+        self._chunk_head = self._head | {"object": chunks.CHUNK_OBJECTS[kind]}
+        self._for_router = "disaggregated_params" in plan.leg.handoff.model_fields_set
+        self._sent = sum(len(choice.tokens) for choice in plan.choices) - len(plan.undelivered)  # tokens, by any worker
         self._first_outputs: dict[int, Output] = {}  # by the choice's index
         self.streams = plan.leg.request.stream and not plan.leg.is_context
         self.sends_ids_first = plan.leg.is_context and plan.leg.params.ids_first
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         """One event for each token. All that a wake-up brings goes out in one write."""
-        options = self._leg.request.stream_options
-        head = self._head | {"object": chunks.CHUNK_OBJECTS[str(self._head["object"])]}
-        for_router = "disaggregated_params" in self._leg.handoff.model_fields_set
-        sent = sum(len(choice.tokens) for choice in self._plan.choices) - len(self._plan.undelivered)
+        request = self._leg.request
         events: list[bytes] = []
         started = False
         try:
             async with aclosing(self._run()) as batches:
                 async for batch in batches:
-                    usage = self._usage(sent) if options.continuous_usage_stats else None
-                    for token, chunk in batch:
-                        tokens = () if token is None else (token,)
-                        sent += len(tokens)
-                        data = {**head, "choices": [chunk]}
-                        if usage:
-                            total = usage["prompt_tokens"] + sent
-                            data["usage"] = usage | {"completion_tokens": sent, "total_tokens": total}
-                        events.append(chunks.event(data, chunks.tokens_id(chunk["index"], tokens) * for_router))
+                    events += self._token_events(batch)
                     # Events without tokens cannot be resumed, so they go all together or not at all.
-                    if events and self._leg.request.token_limit != 0:
+                    if events and request.token_limit != 0:
                         started = True
                         yield b"".join(events)
                         events.clear()
@@ -69,10 +60,29 @@ class Answer:
             if not isinstance(error, ApiError):
                 log.exception("the stream failed")
                 error = ApiError(500, "The worker failed. Its log has the cause, under this request's id.")
-            yield chunks.event(error.body, chunks.ERROR_ID * for_router) + chunks.DONE
+            yield self._event(error.body, chunks.ERROR_ID) + chunks.DONE
             return
-        usage_event = chunks.event(head | {"choices": [], "usage": self._usage(sent)}, chunks.USAGE_ID * for_router)
-        yield b"".join(events) + usage_event * options.include_usage + chunks.DONE
+        if request.stream_options.include_usage:
+            usage = self._usage(self._sent)
+            events.append(self._event(self._chunk_head | {"choices": [], "usage": usage}, chunks.USAGE_ID))
+        yield b"".join([*events, chunks.DONE])
+
+    def _token_events(self, batch: Chunks) -> list[bytes]:
+        events = []
+        usage = self._usage(self._sent) if self._leg.request.stream_options.continuous_usage_stats else None
+        for token, chunk in batch:
+            tokens = () if token is None else (token,)
+            self._sent += len(tokens)
+            data = {**self._chunk_head, "choices": [chunk]}
+            if usage:
+                total = usage["prompt_tokens"] + self._sent
+                data["usage"] = usage | {"completion_tokens": self._sent, "total_tokens": total}
+            events.append(self._event(data, chunks.tokens_id(chunk["index"], tokens)))
+        return events
+
+    def _event(self, data: Json, event_id: bytes) -> bytes:
+        """Only a router gets the id, which it needs to resume the stream."""
+        return chunks.event(data, event_id if self._for_router else b"")
 
     async def whole(self) -> Json:
         async with aclosing(self._run()) as batches:
@@ -87,12 +97,12 @@ class Answer:
         """A context leg's response in two pieces, so that the handoff does not wait for a long prompt's ids."""
         async with aclosing(self._run()) as batches:
             await anext(batches)
-            yield b'%b%b",' % (IDS_FIRST, token_ids.encode_ids(self._prompt_ids()).encode())
+            yield ids_frame(token_ids.encode_ids(self._prompt_ids()))
             try:
                 rest = await self._merged(batches)
             except ApiError as error:
                 rest = error.body
-        yield orjson.dumps(rest).removeprefix(b"{")
+        yield closing_frame(rest)
 
     async def _merged(self, batches: AsyncGenerator[Chunks, None]) -> Json:
         choices: list[Json] = [{"index": choice.index} for choice in self._plan.choices]
