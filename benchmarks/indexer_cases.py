@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from timing import BYTES_PER_US, FLOPS_PER_US, Row, rested
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.batch import Batch, Span
 from baton_kernels.cache.reference import FP8, page_slots, split_key_pages
 from baton_kernels.indexer.choose import choose_indexer
@@ -115,7 +116,7 @@ def peer_prefill(case: Case) -> Select:
 
 def checker(twin: Indexer, case: Case, context: int) -> Callable[[str, torch.Tensor], None]:
     """Compares slots for the case's first cache with the twin's, in rows spread over the batch."""
-    rows = slice(0, None, -(-len(case.batch) // CHECKED_ROWS))
+    rows = slice(0, None, ceil_div(len(case.batch), CHECKED_ROWS))
     sample = Batch(case.batch.positions[rows], case.batch.sequences[rows], context)
     expected = twin.select(case.q[rows], case.weights[rows], case.caches[0], sample)
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 import torch
 
+from baton_kernels.arithmetic import ceil_div
+
 PAGE_SIZE = 64
 SCALE_GROUP = 128  # latent values that share one fp32 scale
 FP8_MAX = 448.0
@@ -44,8 +46,13 @@ class CacheLayout:
         return self.latent_dim + self.rope_dim
 
     @property
+    def value_scale(self) -> float:
+        """What every stored value is multiplied by when it is read, beside any scales in its own row."""
+        return float(self.plain_scale) if self.kind == "fp8-plain" else 1.0
+
+    @property
     def scale_groups(self) -> int:
-        return -(-self.latent_dim // SCALE_GROUP)
+        return ceil_div(self.latent_dim, SCALE_GROUP)
 
     @property
     def latent_row_bytes(self) -> int:

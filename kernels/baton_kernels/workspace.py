@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from baton_kernels.arithmetic import round_up
+
 ALIGNMENT = 256
 COUNTERS = 1 << 16
 
@@ -12,7 +14,7 @@ Request = tuple[tuple[int, ...], torch.dtype]
 
 def _aligned_bytes(request: Request) -> int:
     shape, dtype = request
-    return -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+    return round_up(math.prod(shape) * dtype.itemsize, ALIGNMENT)
 
 
 class Workspace:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.attention.reference import TorchAttention
 from baton_kernels.batch import Batch, Span
 from baton_kernels.cache.reference import encode_rows, page_slots
@@ -37,7 +38,7 @@ def build(make, spec):
 
 def make_cache(spec, contexts, spread, first_page):
     layout, device = spec.layout, spec.device
-    blocks = [-(-context // PAGE_SIZE) for context in contexts]
+    blocks = [ceil_div(context, PAGE_SIZE) for context in contexts]
     pages = torch.randperm(sum(blocks) + 2, device=device).int() + first_page
     latents = torch.empty(first_page + len(pages), PAGE_SIZE, layout.latent_row_bytes, dtype=torch.uint8, device=device)
     latents[0] = latents[first_page:] = NAN_BYTE

@@ -2,6 +2,7 @@
 
 import torch
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Experts, Routing, Weight
 
 ROUTINGS = {
@@ -16,7 +17,7 @@ def random_weight(*shape, dtype, device="cpu"):
     values = torch.randn(shape, device=device)
     if dtype != torch.float8_e4m3fn:
         return Weight((values * shape[-1] ** -0.5).to(dtype))
-    blocks = [*shape[:-2], *(-(-size // WEIGHT_BLOCK) for size in shape[-2:])]
+    blocks = [*shape[:-2], *(ceil_div(size, WEIGHT_BLOCK) for size in shape[-2:])]
     return Weight(values.to(dtype), (torch.rand(blocks, device=device) + 0.2) * shape[-1] ** -0.5)
 
 

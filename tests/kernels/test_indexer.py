@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.batch import Batch, Span
 from baton_kernels.cache.interface import Rope
 from baton_kernels.cache.reference import FP8, split_key_pages
@@ -58,7 +59,7 @@ class World:
     def __init__(self, shape, contexts, spread=2, first_page=0):
         torch.manual_seed(0)
         self.shape, self.device = shape, shape.device
-        blocks = [-(-context // PAGE_SIZE) for context in contexts]
+        blocks = [ceil_div(context, PAGE_SIZE) for context in contexts]
         layout = shape.spec().layout
         size = (first_page + sum(blocks), PAGE_SIZE * layout.index_row_bytes)
         pool = torch.full(size, 0xFF, dtype=torch.uint8, device=self.device)

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.attention.support import (
     HOPPER,
     LATENT_DIM,
@@ -78,7 +79,7 @@ class FlashMLAPrefill:
     def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
         self.flash_mla = _load(spec, "fp8", "fp8-plain", "unquantized")
         self.spec, self.workspace, self.gather = spec, workspace, choose_cache_ops(spec.device).gather
-        self.order = torch.arange(-(-spec.limits.context // PAGE_SIZE), dtype=torch.int32, device=spec.device)
+        self.order = torch.arange(ceil_div(spec.limits.context, PAGE_SIZE), dtype=torch.int32, device=spec.device)
         workspace.reserve(self.name, *self._scratch(spec.limits.tokens, spec.limits.context))
 
     def _scratch(self, tokens: int, context: int) -> list[Request]:
@@ -92,7 +93,7 @@ class FlashMLAPrefill:
         blocks = self.order.new_empty(len(cache.latents))
         results, start = [], 0
         for span, alone in zip(batch.spans, batch.once(FlashMLAPrefill, lambda: _each_span(batch)), strict=True):
-            part, pages = slice(start, start + span.count), -(-span.context // PAGE_SIZE)
+            part, pages = slice(start, start + span.count), ceil_div(span.context, PAGE_SIZE)
             keys, positions = self.workspace.take(self.name, *self._scratch(span.count, span.context))
             self.gather(cache, alone, keys)
             blocks[cache.latent_table[span.sequence, :pages]] = self.order[:pages]

@@ -139,7 +139,7 @@ class PortableAttention:
         most = min(MOST_SPLITS, triton.cdiv(top_k or batch.max_context, PAGE_SIZE))
         splits = split_count(tokens * head_blocks, self.blocks, most)
         partials, logs = self.workspace.take(self.name, *self.scratch)
-        value_scale = layout.plain_scale if layout.kind == "fp8-plain" else 1.0
+        value_scale = layout.value_scale
         _attend[tokens, head_blocks, splits](
             q, cache.latents, source, batch.positions, batch.sequences, out, partials, logs,
             q.stride(0), q.stride(1), source.stride(0), self.scale * value_scale * math.log2(math.e), value_scale,

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.batch import Batch, Span
 from baton_kernels.cache.reference import page_slots, read_rows, wide_dtype
 from baton_kernels.layout import PAGE_SIZE, LayerCache
@@ -131,7 +132,7 @@ class TorchAttention:
             for queries, chosen, result in zip(q.split(step), slots.split(step), out.split(step), strict=True):
                 result.copy_(self._attend_slots(queries, cache, chosen))
             return
-        pages = cache.latent_table[span.sequence, : -(-span.context // PAGE_SIZE)]
+        pages = cache.latent_table[span.sequence, : ceil_div(span.context, PAGE_SIZE)]
         positions = None
         if slots is not None:
             shift = pages.new_zeros(len(cache.latents) + 1)  # from slot to position; the last entry keeps -1 as it is

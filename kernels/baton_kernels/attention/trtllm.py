@@ -31,10 +31,6 @@ def _operand(x: torch.Tensor, layout: CacheLayout, scale: float = 1.0) -> torch.
     return (x / scale).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).contiguous()
 
 
-def _cache_scale(layout: CacheLayout) -> float:
-    return layout.plain_scale if layout.kind == "fp8-plain" else 1.0
-
-
 class TrtllmSparse:
     """Serves decode and prefill: every token goes in as a request of its own."""
 
@@ -67,8 +63,8 @@ class TrtllmSparse:
             seq_lens=counts.clamp(min=1),
             max_seq_len=spec.top_k,
             sparse_mla_top_k=spec.top_k,
-            bmm1_scale=spec.scale * _cache_scale(layout),
-            bmm2_scale=_cache_scale(layout),
+            bmm1_scale=spec.scale * layout.value_scale,
+            bmm2_scale=layout.value_scale,
             backend="trtllm-gen",
         )
         return out[:, 0].masked_fill_((counts == 0)[:, None, None], 0)
@@ -89,7 +85,7 @@ class TrtllmRagged:
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: Batch) -> torch.Tensor:
         if not len(q):
             return q.new_empty((0, *v.shape[1:]))
-        layout, scale = self.spec.layout, _cache_scale(self.spec.layout)
+        layout, scale = self.spec.layout, self.spec.layout.value_scale
         query_starts, key_starts = batch.once(TrtllmRagged, lambda: span_offsets(batch).to(q.device, non_blocking=True))
         return self.attend(
             query=_operand(q, layout),

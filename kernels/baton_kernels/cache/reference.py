@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.batch import Batch
 from baton_kernels.cache.interface import Norm, Rope
 from baton_kernels.layout import FP8_MAX, MIN_SCALE, PAGE_SIZE, SCALE_GROUP, CacheLayout, LayerCache
@@ -104,7 +105,8 @@ def decode_keys(pages: torch.Tensor, layout: CacheLayout, dtype: torch.dtype = t
 def page_slots(pages: torch.Tensor, length: int) -> torch.Tensor:
     """The first `length` slots [..., length] of the block tables `pages` [..., blocks]."""
     offsets = torch.arange(PAGE_SIZE, dtype=pages.dtype, device=pages.device)
-    return torch.add(offsets, pages[..., : -(-length // PAGE_SIZE), None], alpha=PAGE_SIZE).flatten(-2)[..., :length]
+    used = pages[..., : ceil_div(length, PAGE_SIZE), None]
+    return torch.add(offsets, used, alpha=PAGE_SIZE).flatten(-2)[..., :length]
 
 
 def read_rows(cache: LayerCache, slots: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -24,7 +24,7 @@ def stored_type(layout: CacheLayout) -> tl.dtype:
 
 def _latent_format(layout: CacheLayout) -> dict[str, Any]:
     return {
-        "plain_scale": float(layout.plain_scale) if layout.kind == "fp8-plain" else 1.0,
+        "plain_scale": layout.value_scale,
         "LATENT": layout.latent_dim,
         "ROPE": layout.rope_dim,
         "ROW_BYTES": layout.latent_row_bytes,

@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Tiles
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from baton_kernels import ptx
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
 from baton_kernels.dense.routing import Schedule, count_tiles, locate
 from baton_kernels.dense.rowwise import GROUP, Rows, group_scale
@@ -59,9 +60,7 @@ def _announce(works: Shared, empty: Shared, turn: gl.tensor, work: gl.tensor) ->
 @gluon.jit
 def _next_work(works: Shared, full: Shared, turn: gl.tensor) -> gl.tensor:
     _await(full, turn)
-    work = gl.max(works.index(turn & (STAGES - 1)).load(BY_ROW), 0)
-    # The shuffle tells the assembler that a warp's threads agree, so that addresses stay in uniform registers.
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [work], gl.int32, False, 1)
+    return ptx.uniform(gl.max(works.index(turn & (STAGES - 1)).load(BY_ROW), 0))
 
 
 @gluon.jit

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from baton_kernels.arithmetic import round_up
+
 if TYPE_CHECKING:
     from baton_kernels.batch import Span
 
@@ -22,7 +24,7 @@ class Tile:
 
 
 def row_width(context: int) -> int:
-    return -(-context // ROW_ALIGNMENT) * ROW_ALIGNMENT
+    return round_up(context, ROW_ALIGNMENT)
 
 
 def pack(lengths: Sequence[int], capacity: int) -> list[range]:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.attention.reference import TILE_PRODUCTS, decode_groups
 from baton_kernels.batch import Batch
 from baton_kernels.cache.interface import Rope
@@ -109,5 +110,5 @@ class TorchIndexer:
 
     def _keys(self, cache: LayerCache, tables: torch.Tensor, context: int) -> torch.Tensor:
         """[sequences, context, index_dim]. Past the end of a shorter sequence they may be anything."""
-        pages = cache.keys[tables[:, : -(-context // PAGE_SIZE)]]
+        pages = cache.keys[tables[:, : ceil_div(context, PAGE_SIZE)]]
         return decode_keys(pages, cache.layout, self.wide).flatten(1, 2)[:, :context]

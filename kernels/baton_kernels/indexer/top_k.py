@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
+from baton_kernels import ptx
 from baton_kernels.cache.triton_kernels import PAGE_SIZE
-from baton_kernels.indexer import ptx
 from baton_kernels.indexer.scores import GROUP, LAST, TILE_ARGUMENTS, add
 
 MOST_TOP_K = 4096  # two lists of this length and the histogram fit in static shared memory

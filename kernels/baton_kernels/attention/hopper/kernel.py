@@ -5,7 +5,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from baton_kernels.attention.hopper import ptx, tile
+from baton_kernels import ptx
+from baton_kernels.attention.hopper import tile
 from baton_kernels.attention.hopper.tile import GROUP, GROUPS, LATENT, STAGES, TILE
 
 SPLIT_LEVELS = gl.constexpr(5)  # at most 2 ** this many blocks share a token's rows

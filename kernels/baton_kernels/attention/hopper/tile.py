@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from baton_kernels.attention.hopper import ptx
+from baton_kernels import ptx
 from baton_kernels.attention.support import LATENT_DIM, ROPE_DIM
 from baton_kernels.layout import PAGE_SIZE, SCALE_GROUP
 

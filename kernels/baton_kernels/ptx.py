@@ -1,4 +1,4 @@
-"""Instructions that Gluon lacks: scatter and atomics in shared memory, and work on the bits and lanes of a warp.
+"""Instructions that Gluon lacks: scatter in shared memory, work on the bits and lanes of a warp, and waiting.
 
 An `array` is the address of int32 words in shared memory. The compiler does not know of these accesses, so callers
 place their own barriers.
@@ -89,9 +89,69 @@ def swap(value: gl.tensor, LANES: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def first_thread() -> gl.tensor:
     """The number of this warp's first thread. Warps differ in it, so no barrier may stand in a branch on it."""
-    return _run("mov.u32 $0, %tid.x; shfl.sync.idx.b32 $0, $0, 0, 31, -1;", ())
+    return uniform(_run("mov.u32 $0, %tid.x;", ()))
 
 
 @gluon.jit
 def prefetch(pointer: gl.tensor) -> None:
     gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [pointer], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def follow_previous_launch() -> None:
+    """Wait for the kernel before this one, which a dependent launch overtakes, and let the next one overtake."""
+    _run("griddepcontrol.wait; griddepcontrol.launch_dependents;", ())
+
+
+@gluon.jit
+def uniform(x: gl.tensor) -> gl.tensor:
+    """Show ptxas that a warp agrees on `x`, so that what follows from it stays in uniform registers."""
+    return _run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (x,))
+
+
+@gluon.jit
+def log2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def declare_vote() -> None:
+    """Call once before `any_above`. A named predicate carries each thread's vote from a tensor to a scalar."""
+    _run(".reg .pred above; setp.ne.u32 above, 0, 0;", ())
+
+
+@gluon.jit
+def any_above(x: gl.tensor, limit: gl.tensor) -> gl.tensor:
+    """Whether any of `x` in the block passes `limit`. Costs one barrier, where a reduction costs two and shuffles."""
+    x, limit = gl.broadcast(x, limit)
+    CODE: gl.constexpr = "setp.gt.or.f32 above, $1, $2, above;"
+    _run(CODE, (x, limit))
+    vote = _run("bar.red.or.pred above, 0, above; selp.u32 $0, 1, 0, above; setp.ne.u32 above, 0, 0;", ())
+    return uniform(vote) != 0
+
+
+@gluon.jit
+def unzip_e4m3(pairs: gl.tensor) -> gl.tuple:
+    """The first and the second e4m3 value of each int16, as fp16."""
+    CODE: gl.constexpr = """{
+        .reg .b32 sorted; .reg .b16 first, second;
+        prmt.b32 sorted, $2, $2, 0x3120; mov.b32 {first, second}, sorted;
+        cvt.rn.f16x2.e4m3x2 $0, first; cvt.rn.f16x2.e4m3x2 $1, second;
+    }"""
+    return gl.inline_asm_elementwise(CODE, "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2)
+
+
+@gluon.jit
+def meet(counter: gl.tensor, blocks: gl.tensor) -> None:
+    """Wait until `blocks` blocks are here, and see their writes. Each counts in and out; the last wraps to zero."""
+    CODE: gl.constexpr = """{
+        .reg .pred other, early; .reg .u32 seen;
+        mov.u32 $0, %tid.x; setp.ne.u32 other, $0, 0; @other bra done;
+        red.release.gpu.global.add.u32 [$1], 1;
+        poll: ld.acquire.gpu.global.u32 seen, [$1]; setp.lt.u32 early, seen, $2; @early bra poll;
+        red.relaxed.gpu.global.inc.u32 [$1], $3;
+        done:
+    }"""
+    gl.thread_barrier()
+    gl.inline_asm_elementwise(CODE, "=&r,l,r,r", [counter, blocks, 2 * blocks - 1], gl.int32, is_pure=False, pack=1)
+    gl.thread_barrier()
