@@ -8,7 +8,7 @@ import pytest
 from baton_protocol import chunks
 from baton_protocol.errors import ApiError
 from baton_server.router import pool
-from baton_server.router.relay import SUSPECT_STRIKES
+from baton_server.router.retries import SUSPECT_STRIKES
 from testkit.client import abandoned, error_of, finish_of, open_stream, read_events, stream, text_of, whole
 from testkit.cluster import wait_until
 from testkit.stand_in import expected_text

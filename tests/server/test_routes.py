@@ -126,7 +126,7 @@ def test_browsers_may_call_only_from_the_origins_named(bench, allowed):
 def test_one_request_id_reaches_the_client_the_workers_and_the_log(bench, caplog):
     router, prefill, decode = bench.pair()
     logged = []
-    caplog.set_level(logging.INFO, "baton_protocol")
+    caplog.set_level(logging.INFO, "baton_runtime")
     caplog.handler.addFilter(lambda _: logged.append(logs.request_id.get()) or True)
     decode.faults.append(("error", 0))
     response = router.http.post("/v1/completions", content=BODY, headers={"x-request-id": "mine-1"})

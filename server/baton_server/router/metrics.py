@@ -1,5 +1,7 @@
 """The router's Prometheus metrics. Where vLLM has one of the same meaning, the name after the prefix is the same."""
 
+import time
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -30,3 +32,37 @@ class Metrics:
         self.prefill_skipped = counter("prefill_skipped", "Requests whose prompt a decode worker already held")
         self.in_flight = Gauge("baton:router_requests_in_flight", "Requests being served", registry=registry)
         self.workers = Gauge("baton:workers_ready", "Workers that take requests", ["role"], registry=registry)
+
+
+class Stopwatch:
+    """The times of one request."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._arrived = time.monotonic()
+        self._handed_off: float | None = None
+        self._last_event: float | None = None
+
+    def handed_off(self) -> None:
+        self._handed_off = time.monotonic()
+
+    def answered_by_prefill(self) -> None:
+        self._metrics.first_token.observe(time.monotonic() - self._arrived)
+
+    def sent(self, events: int) -> None:
+        """Events that arrive together share the time since the one before them."""
+        now = time.monotonic()
+        if self._last_event is None:
+            self._metrics.first_token.observe(now - self._arrived)
+            if self._handed_off is not None:
+                self._metrics.handoff.observe(now - self._handed_off)
+            self._last_event = now
+            events -= 1
+        for _ in range(events):
+            self._metrics.inter_token.observe((now - self._last_event) / events)
+        self._last_event = now
+
+    def ended(self, outcome: str) -> None:
+        self._metrics.requests.labels(outcome).inc()
+        if outcome == "ok":
+            self._metrics.latency.observe(time.monotonic() - self._arrived)

@@ -106,17 +106,15 @@ class Pool:
         fresh = await asyncio.gather(*map(self._refresh, workers))
         members = [worker for worker in workers if worker.report]
         caches = {info.cache.id: info.cache for info in fresh if info}
-        others = [
-            (worker.refused, {"url": worker.url, "reason": worker.problem}) for worker in workers if not worker.report
-        ]
+        others = [worker for worker in workers if not worker.report]
         return {
             "workers": [
                 worker.info.model_dump() | {"url": worker.url, "ready": worker.ready, "cache": worker.info.cache.id}
                 for worker in members
             ],
             "caches": [cache.model_dump() for cache in caches.values()],
-            "refused": [entry for refused, entry in others if refused],
-            "unreachable": [entry for refused, entry in others if not refused],
+            "refused": [{"url": each.url, "reason": each.problem} for each in others if each.refused],
+            "unreachable": [{"url": each.url, "reason": each.problem} for each in others if not each.refused],
         }
 
     def _add(self, url: str, *, static: bool) -> Worker:
@@ -128,8 +126,9 @@ class Pool:
     def _mismatch(self, worker: Worker, info: WorkerInfo) -> str:
         """The members agree with each other, so any one of them speaks for the pool."""
         member = next((each for each in self.workers.values() if each.report and each is not worker), None)
-        found = differences(identity(member.info), identity(info)) if member else ""
-        return found and f"it differs from the pool: {found}"
+        if member and (found := differences(identity(member.info), identity(info))):
+            return f"it differs from the pool: {found}"
+        return ""
 
     def _exclude(self, worker: Worker, problem: str, *, refused: bool = False) -> None:
         if worker.refused and not (refused or worker.static):
@@ -185,11 +184,13 @@ class Pool:
         """Silence is counted in ticks of this loop, not by the clock: a router that stalls must not blame others."""
         silence, timeout = 0.0, self.settings.worker_timeout
         while worker.static or silence < timeout:
-            poll, give_up = asyncio.create_task(self._poll(worker)), silence + timeout
+            poll = asyncio.create_task(self._poll(worker))
+            give_up = silence + timeout
             try:
-                while silence < give_up and not (await asyncio.wait([poll], timeout=TICK_SECONDS))[0]:
+                while silence < give_up and not await _ends_within_a_tick(poll):
                     silence += TICK_SECONDS
-                    worker.ready &= silence < SLOW_SECONDS
+                    if silence >= SLOW_SECONDS:
+                        worker.ready = False
                 answered = poll.done() and poll.result() is not None
             finally:
                 poll.cancel()
@@ -202,6 +203,11 @@ class Pool:
         worker.ready = False
         worker.cut()
         del self.workers[worker.url]
+
+
+async def _ends_within_a_tick(task: asyncio.Task[Any]) -> bool:
+    await asyncio.wait([task], timeout=TICK_SECONDS)
+    return task.done()
 
 
 def _keep(

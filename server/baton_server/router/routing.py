@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import zlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -37,12 +37,28 @@ class Prefix:
     def of(cls, body: dict[str, Any], prompt_field: str) -> Self:
         key = zlib.crc32(orjson.dumps([body.get("cache_salt") or "", body.get("tools") or None]))
         text = memoryview(orjson.dumps(body[prompt_field]))
-        ends = range(BLOCK_BYTES, min(len(text), MAX_BLOCKS * BLOCK_BYTES) + 1, BLOCK_BYTES)
-        return cls([key := zlib.crc32(text[end - BLOCK_BYTES : end], key) for end in ends], len(text) / BLOCK_BYTES)
+        keys = []
+        for block in range(min(len(text) // BLOCK_BYTES, MAX_BLOCKS)):
+            key = zlib.crc32(text[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES], key)
+            keys.append(key)
+        return cls(keys, len(text) / BLOCK_BYTES)
+
+    def leading(self, holds: Callable[[int], bool]) -> int:
+        """How many keys from the start pass a test. It must fail for every key after the first that fails it."""
+        return bisect.bisect_left(self.keys, True, key=lambda key: not holds(key))
 
 
 def _overloaded(worker: Worker, peers: Sequence[Worker], slack: int) -> bool:
     return worker.load > OVERLOAD_RATIO * min(peer.load for peer in peers) + slack
+
+
+def _least_loaded(workers: Sequence[Worker]) -> Worker:
+    return min(workers, key=lambda worker: worker.load)
+
+
+def _home(workers: Sequence[Worker], key: int) -> Worker:
+    """Rendezvous hashing: a worker that joins or leaves moves only its own share of the keys."""
+    return max(workers, key=lambda worker: hashlib.blake2b(f"{key} {worker.info.url}".encode()).digest())
 
 
 def _pressure(worker: Worker) -> float:
@@ -81,7 +97,7 @@ class PrefixAffinity(RoundRobin):
 
     def _held(self, worker: Worker, prefix: Prefix) -> int:
         known = self._caches.get(worker.info.cache.id, ())
-        return bisect.bisect(prefix.keys, False, key=lambda key: key not in known)
+        return prefix.leading(lambda key: key in known)
 
     def _is_common(self, key: int) -> bool:
         return sum(known.get(key, 0) for known in self._caches.values()) >= COMMON_USES
@@ -94,15 +110,14 @@ class PrefixAffinity(RoundRobin):
         """
         workers = self._rotated(workers, "prompt")
         if not prefix.keys:
-            return min(workers, key=lambda worker: worker.load)
-        common = bisect.bisect(prefix.keys, False, key=lambda key: not self._is_common(key))
+            return _least_loaded(workers)
+        first_own_block = min(prefix.leading(self._is_common), len(prefix.keys) - 1)
         held = {worker: self._held(worker, prefix) for worker in workers}
         holder = max(workers, key=lambda worker: (held[worker], -worker.load))
-        if held[holder] > min(common, len(prefix.keys) - 1) and not _overloaded(holder, workers, HELD_SLACK):
+        if held[holder] > first_own_block and not _overloaded(holder, workers, HELD_SLACK):
             return holder
-        anchor = prefix.keys[min(common, len(prefix.keys) - 1)]
-        home = max(workers, key=lambda worker: hashlib.blake2b(f"{anchor} {worker.info.url}".encode()).digest())
-        return min(workers, key=lambda worker: worker.load) if _overloaded(home, workers, NEW_SLACK) else home
+        home = _home(workers, prefix.keys[first_own_block])
+        return _least_loaded(workers) if _overloaded(home, workers, NEW_SLACK) else home
 
     def for_decode(self, workers: Sequence[Worker]) -> Worker:
         return min(self._rotated(workers, "decode"), key=_pressure)
