@@ -1,0 +1,81 @@
+"""What users type: each command's flags and variables, and the variables of the compose files."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+from unittest import mock
+
+import yaml
+
+from baton_runtime import flags, settings
+from baton_runtime.errors import StartupError
+from baton_server.tools.bench.command import BenchSettings
+from baton_server.tools.chat import ChatSettings
+from tests.surface.facts import Facts
+
+ROOT = Path(__file__).parents[2]
+COMPOSE_FILES = ("docker-compose.yml", "deploy/compose.cpu.yml", "deploy/compose.v32.yml")
+COMMANDS = {
+    "serve": settings.ServeSettings,
+    "router": settings.RouterSettings,
+    "worker": settings.WorkerSettings,
+    "cache": settings.CacheSettings,
+    "chat": ChatSettings,
+    "bench": BenchSettings,
+}
+# Some flags are only valid beside others.
+BASE_VARIABLES = {"BATON_CLUSTER_SECRET": "secret", "BATON_ENDPOINT": "completions", "BATON_PLOT": "plot.png"}
+SAMPLES = ("0", "7", "0.5", "1,2", "name.svg", "http://host:1")
+
+
+def _parsed(kind, argv=(), variables=None):
+    with mock.patch.dict(os.environ, BASE_VARIABLES | (variables or {}), clear=True):
+        try:
+            return flags.parse(kind, list(argv))
+        except StartupError:
+            return None
+
+
+def _spellings(flag, field):
+    """Pairs of a variable's text and the argument that must mean the same."""
+    if field.annotation is bool:
+        return [("true", flag), ("false", flag.replace("--", "--no-"))]
+    choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
+    return [(text, f"{flag}={text}") for text in choices or SAMPLES]
+
+
+def command_facts():
+    facts = Facts()
+    for command, kind in COMMANDS.items():
+        usage = subprocess.check_output([sys.executable, "-m", "baton_server", command, "--help"], text=True)
+        for flag in re.findall(r"\[(--[\w-]+)", usage):
+            facts[f"{command} {flag}"].add("in the help")
+        for name, field in kind.model_fields.items():
+            spelled = field.alias or name
+            flag, variable = "--" + spelled.replace("_", "-"), "BATON_" + spelled.upper()
+            known = facts[f"{command} {flag}"]
+            if field.default_factory:
+                known.add("has a default")
+            elif not field.is_required():
+                known.add(f"default {field.default}")
+            for text, argument in _spellings(flag, field):
+                if from_flag := _parsed(kind, [argument]):
+                    known.add(f"takes {text}")
+                    if from_flag == _parsed(kind, variables={variable: text}) != _parsed(kind):
+                        known.add(f"is {variable}")
+    return facts
+
+
+def compose_facts():
+    facts = Facts()
+    for file in COMPOSE_FILES:
+        text = (ROOT / file).read_text()
+        for variable, default in re.findall(r"\$\{(\w+)(?::-([^}]*))?", text):
+            facts[f"{file} {variable}"].add(f"default {default}" if default else "read")
+        for name, service in yaml.safe_load(text)["services"].items():
+            for variable in service["environment"]:
+                facts[f"{file} {variable}"].add(f"reaches {name}")
+    return facts
