@@ -77,6 +77,10 @@ def _join_parts(content: Any) -> Any:
     return "\n".join(texts)
 
 
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("thinking", "redacted_thinking")
+
+
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 JsonSchema = Annotated[dict[str, Any], AfterValidator(_small)]
@@ -137,6 +141,21 @@ class Message(Schema):
     reasoning: str | None = None
     tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_thinking(cls, message: Any) -> Any:
+        """An assistant's `thinking` parts are its reasoning. Redacted ones hold nothing that a model could read."""
+        parts = message.get("content") if isinstance(message, dict) else None
+        if not isinstance(parts, list) or message.get("role") != "assistant":
+            return message
+        thoughts = [_join_parts(part.get("thinking")) for part in parts if _is_thinking(part) and part.get("thinking")]
+        if not all(isinstance(thought, str) for thought in thoughts):
+            raise ValueError("a thinking part needs a string under 'thinking'")
+        message = message | {"content": [part for part in parts if not _is_thinking(part)]}
+        if thoughts and not (message.get("reasoning_content") or message.get("reasoning")):
+            message["reasoning_content"] = "\n".join(thoughts)
+        return message
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -230,6 +249,10 @@ class Options(Schema):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
+class Thinking(Schema):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
 class Templating(Schema):
     """What shapes a chat's prompt, beside its messages."""
 
@@ -238,6 +261,18 @@ class Templating(Schema):
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    thinking: Annotated[bool | Thinking, _must_be("an object whose type is enabled, adaptive or disabled")] | None = (
+        None
+    )
+
+    @property
+    def wants_thinking(self) -> bool | None:
+        """None leaves it to the model."""
+        if isinstance(self.thinking, Thinking):
+            return self.thinking.type != "disabled"
+        if self.thinking is None and self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return self.thinking
 
 
 class ChosenFunction(Schema):
@@ -249,6 +284,18 @@ class ChosenTool(Schema):
     function: ChosenFunction
 
 
+class ToolSubset(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ChosenTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedTools(Schema):
+    """Narrows what may be called, and leaves the prompt, and so its cached prefix, as it is."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 class ChatOptions(Options, Templating):
     """A chat request without its messages, as a generation leg carries it."""
 
@@ -257,7 +304,8 @@ class ChatOptions(Options, Templating):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
     tool_choice: Annotated[
-        Literal["none", "auto", "required"] | ChosenTool, _must_be("none, auto, required or a named function")
+        Literal["none", "auto", "required"] | ChosenTool | AllowedTools,
+        _must_be("none, auto, required, a named function or allowed_tools"),
     ] = "auto"
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
@@ -270,20 +318,31 @@ class ChatOptions(Options, Templating):
             )
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "needs logprobs to be true")
-        if self.must_call and not self.callable_tools:
+        unknown = (self._chosen_names or set()) - {tool.function.name for tool in self.tools}
+        if unknown or (self.must_call and not self.callable_tools):
             raise refusal("tool_choice", "asks for a tool that is not in tools")
         return self
 
     @property
     def must_call(self) -> bool:
+        if isinstance(self.tool_choice, AllowedTools):
+            return self.tool_choice.allowed_tools.mode == "required"
         return self.tool_choice not in ("none", "auto")
 
     @property
     def callable_tools(self) -> list[Function]:
-        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
-        if isinstance(self.tool_choice, ChosenTool):
-            return [function for function in functions if function.name == self.tool_choice.function.name]
-        return functions
+        names = self._chosen_names
+        return [tool.function for tool in self.tools if names is None or tool.function.name in names]
+
+    @property
+    def _chosen_names(self) -> set[str] | None:
+        """None stands for every tool."""
+        choice = self.tool_choice
+        if isinstance(choice, AllowedTools):
+            return {tool.function.name for tool in choice.allowed_tools.tools}
+        if isinstance(choice, ChosenTool):
+            return {choice.function.name}
+        return set() if choice == "none" else None
 
 
 class ChatRequest(ChatOptions):

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from baton_protocol import chunks, token_ids
 from baton_protocol.errors import ApiError
-from baton_protocol.handoff import closing_frame, ids_frame
+from baton_protocol.handoff import ContextUsage, PromptDetails, closing_frame, ids_frame
 from baton_protocol.openai import ChatOptions
 from baton_workers.api import metrics
-from baton_workers.api.choices import Choice, Json, echo_of, merge
+from baton_workers.api.choices import Choice, Json, Piece, echo_of, merge
 from baton_workers.api.logprobs import finite
 from baton_workers.api.plan import Plan
 from baton_workers.engine.interface import Engine, Generation, Output
@@ -24,18 +24,19 @@ log = logging.getLogger(__name__)
 
 OUTPUTS_A_TURN = 32  # then the other streams get the event loop
 
-Chunks = list[tuple[int | None, Json]]  # each token, and the member of `choices` that it made
-
 
 class Answer:
     def __init__(self, plan: Plan, engine: Engine, *, model: str, created: int, arrived: float) -> None:
         self._plan, self._leg, self._engine, self._arrived = plan, plan.leg, engine, arrived
-        is_chat = isinstance(plan.leg.request, ChatOptions)
-        prefix, kind = ("chatcmpl", "chat.completion") if is_chat else ("cmpl", "text_completion")
+        self._is_chat = isinstance(plan.leg.request, ChatOptions)
+        prefix, kind = ("chatcmpl", "chat.completion") if self._is_chat else ("cmpl", "text_completion")
         self._head = {"id": f"{prefix}-{plan.answer_id}", "object": kind, "created": created, "model": model}
         self._chunk_head = self._head | {"object": chunks.CHUNK_OBJECTS[kind]}
         self._for_router = "disaggregated_params" in plan.leg.handoff.model_fields_set
-        self._sent = sum(len(choice.tokens) for choice in plan.choices) - len(plan.undelivered)  # tokens, by any worker
+        # What the client has been given, by this worker or by others.
+        self._sent = sum(len(choice.tokens) for choice in plan.choices) - len(plan.undelivered)
+        self._sent_reasoning = sum(choice.reasoning_tokens for choice in plan.choices)
+        self._sent_reasoning -= sum(piece.reasoning_tokens for piece in plan.undelivered)
         self._first_outputs: dict[int, Output] = {}  # by the choice's index
         self.streams = plan.leg.request.stream and not plan.leg.is_context
         self.sends_ids_first = plan.leg.is_context and plan.leg.params.ids_first
@@ -63,21 +64,20 @@ class Answer:
             yield self._event(error.body, chunks.ERROR_ID) + chunks.DONE
             return
         if request.stream_options.include_usage:
-            usage = self._usage(self._sent)
+            usage = self._usage(self._prompt_usage())
             events.append(self._event(self._chunk_head | {"choices": [], "usage": usage}, chunks.USAGE_ID))
         yield b"".join([*events, chunks.DONE])
 
-    def _token_events(self, batch: Chunks) -> list[bytes]:
+    def _token_events(self, batch: list[Piece]) -> list[bytes]:
         events = []
-        usage = self._usage(self._sent) if self._leg.request.stream_options.continuous_usage_stats else None
-        for token, chunk in batch:
-            tokens = () if token is None else (token,)
-            self._sent += len(tokens)
-            data = {**self._chunk_head, "choices": [chunk]}
-            if usage:
-                total = usage["prompt_tokens"] + self._sent
-                data["usage"] = usage | {"completion_tokens": self._sent, "total_tokens": total}
-            events.append(self._event(data, chunks.tokens_id(chunk["index"], tokens)))
+        prompt_usage = self._prompt_usage() if self._leg.request.stream_options.continuous_usage_stats else None
+        for piece in batch:
+            self._count(piece)
+            data = {**self._chunk_head, "choices": [piece.chunk]}
+            if prompt_usage:
+                data["usage"] = self._usage(prompt_usage)
+            tokens = () if piece.token is None else (piece.token,)
+            events.append(self._event(data, chunks.tokens_id(piece.chunk["index"], tokens)))
         return events
 
     def _event(self, data: Json, event_id: bytes) -> bytes:
@@ -104,23 +104,24 @@ class Answer:
                 rest = error.body
         yield closing_frame(rest)
 
-    async def _merged(self, batches: AsyncGenerator[Chunks, None]) -> Json:
+    async def _merged(self, batches: AsyncGenerator[list[Piece], None]) -> Json:
         choices: list[Json] = [{"index": choice.index} for choice in self._plan.choices]
         async for batch in batches:
-            for _, chunk in batch:
-                merge(choices[chunk["index"]], chunk)
+            for piece in batch:
+                self._count(piece)
+                merge(choices[piece.chunk["index"]], piece.chunk)
         for choice in choices:
             if "delta" in choice:
                 delta = choice.pop("delta")
                 message = choice["message"] = {"role": "assistant", "content": None, "refusal": None} | delta
                 for call in message.get("tool_calls", ()):
                     del call["index"]
-        usage = self._usage(sum(len(choice.tokens) for choice in self._plan.choices))
+        usage = self._usage(self._prompt_usage())
         if self._leg.is_context:
             self._add_handoff(choices)
         return self._head | {"choices": choices, "usage": usage}
 
-    async def _run(self) -> AsyncGenerator[Chunks, None]:
+    async def _run(self) -> AsyncGenerator[list[Piece], None]:
         """The first batch, often empty, comes once the jobs are queued: a full queue is a refusal, not a cut stream."""
         plan = self._plan
         generation = self._engine.submit([job for _, job in plan.running]) if plan.running else None
@@ -144,8 +145,8 @@ class Answer:
             if generation:
                 generation.close()
 
-    async def _take(self, outputs: list[Output], generation: Generation) -> Chunks:
-        batch: Chunks = []
+    async def _take(self, outputs: list[Output], generation: Generation) -> list[Piece]:
+        batch: list[Piece] = []
         for count, output in enumerate(outputs, 1):
             if count % OUTPUTS_A_TURN == 0:
                 await asyncio.sleep(0)
@@ -155,14 +156,30 @@ class Answer:
             self._first_outputs.setdefault(choice.index, output)
             if output.prompt_logprobs is not None:
                 choice.echo = await asyncio.to_thread(echo_of, choice.prompt, choice.rules, output.prompt_logprobs)
-            batch.append((output.token, choice.take(output.token, output.logprob)))
+            batch.append(choice.take(output.token, output.logprob))
             if choice.finish:
                 if output.finish in (None, "hand_off"):
                     generation.stop(output.choice)
                 metrics.FINISHED.labels(choice.finish).inc()
         return batch
 
-    def _usage(self, completion_tokens: int) -> Json:
+    def _count(self, piece: Piece) -> None:
+        if piece.token is not None:
+            self._sent += 1
+        self._sent_reasoning += piece.reasoning_tokens
+
+    def _usage(self, prompt: ContextUsage) -> Json:
+        usage = {
+            "prompt_tokens": prompt.prompt_tokens,
+            "completion_tokens": self._sent,
+            "total_tokens": prompt.prompt_tokens + self._sent,
+            "prompt_tokens_details": {"cached_tokens": prompt.prompt_tokens_details.cached_tokens},
+        }
+        if self._is_chat:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._sent_reasoning}
+        return usage
+
+    def _prompt_usage(self) -> ContextUsage:
         leg, n = self._leg, self._leg.request.n
         prompt_tokens, cached = sum(len(prompt.ids) for prompt in leg.prompts), 0
         if leg.params.ctx_usage:
@@ -172,12 +189,8 @@ class Answer:
             for first in range(0, len(self._plan.choices), n):
                 outputs = filter(None, map(self._first_outputs.get, range(first, first + n)))
                 cached += min((output.cached_tokens for output in outputs), default=0)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": min(cached, prompt_tokens)},
-        }
+        details = PromptDetails(cached_tokens=min(cached, prompt_tokens))
+        return ContextUsage(prompt_tokens=prompt_tokens, prompt_tokens_details=details)
 
     def _prompt_ids(self) -> NDArray[np.int32]:
         return np.concatenate([prompt.ids for prompt in self._leg.prompts])

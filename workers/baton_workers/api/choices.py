@@ -5,9 +5,10 @@ the handoff or after a failure: it replays the tokens.
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton_protocol.handoff import Echo
 from baton_workers.api.logprobs import chat_logprobs, completion_logprobs
@@ -33,8 +34,17 @@ class Rules:
     return_token_ids: bool
 
 
+class Piece(NamedTuple):
+    """What one token adds to an answer."""
+
+    token: int | None
+    chunk: Json  # a member of `choices`
+    reasoning_tokens: int  # how many it showed to be reasoning: itself, and any whose text was held back
+
+
 class Choice(ABC):
     echo: Echo | None = None
+    reasoning_tokens = 0
 
     def __init__(self, index: int, prompt: Prompt, rules: Rules) -> None:
         self.index, self.prompt, self.rules = index, prompt, rules
@@ -42,10 +52,10 @@ class Choice(ABC):
         self.finish: str | None = None
         self._detokenizer = Detokenizer(rules.pieces, rules.hidden, rules.stops, rules.keep_stop)
 
-    def take(self, token: int | None, logprob: Logprob | None = None) -> Json:
-        """The member of a chunk's `choices` for this token. None stands for the whole of an empty answer."""
+    def take(self, token: int | None, logprob: Logprob | None = None) -> Piece:
+        """None stands for the whole of an empty answer."""
         rules, detokenizer = self.rules, self._detokenizer
-        offset = detokenizer.length
+        offset, reasoned = detokenizer.length, self.reasoning_tokens
         if token is not None:
             self.tokens.append(token)
         if token in rules.stop_tokens:
@@ -60,7 +70,7 @@ class Choice(ABC):
         chunk["finish_reason"] = self.finish
         if rules.return_token_ids:
             chunk["token_ids"] = [] if token is None else [token]
-        return chunk
+        return Piece(token, chunk, self.reasoning_tokens - reasoned)
 
     @abstractmethod
     def _chunk(self, text: str, token: int | None, logprob: Logprob | None, offset: int) -> Json: ...
@@ -81,12 +91,15 @@ class ChatChoice(Choice):
     def __init__(self, index: int, prompt: Prompt, rules: Rules, parser: Parser | None, answer_id: str) -> None:
         super().__init__(index, prompt, rules)
         self._parser, self._answer_id, self._calls = parser, answer_id, 0
+        self._offsets: list[int] = []  # where each token's text starts
 
     def _chunk(self, text: str, token: int | None, logprob: Logprob | None, offset: int) -> Json:
         # The role goes with the first token: load generators take any chunk for a token.
         delta: Json = {"role": "assistant"} if len(self.tokens) == 1 else {}
         if self._parser:
             self._parse(self._parser, text, delta)
+            self._offsets.append(offset)
+            self.reasoning_tokens = bisect_left(self._offsets, self._parser.reasoning_end)
         else:
             delta["content"] = text
         logprobs = chat_logprobs(self.rules.pieces, token, logprob) if logprob and token is not None else None

@@ -8,7 +8,7 @@ from typing import Any
 from baton_protocol.handoff import DisaggregatedParams, Handoff
 from baton_protocol.openai import ChatOptions, ChosenTool, CompletionOptions, refusal
 from baton_protocol.token_ids import checked_ids
-from baton_workers.api.choices import ChatChoice, Choice, CompletionChoice, Json, Rules, echo_of
+from baton_workers.api.choices import ChatChoice, Choice, CompletionChoice, Piece, Rules, echo_of
 from baton_workers.api.prompts import Prompt
 from baton_workers.engine.interface import Job, Logprob, Sampling
 from baton_workers.text.grammar import Grammar
@@ -75,7 +75,7 @@ class Plan:
     job_id: str
     choices: list[Choice] = field(default_factory=list)
     running: list[tuple[Choice, Job]] = field(default_factory=list)  # those that the replay did not finish
-    undelivered: list[tuple[int | None, Json]] = field(default_factory=list)  # replayed tokens and their chunks
+    undelivered: list[Piece] = field(default_factory=list)  # replayed, and new to the client
 
 
 class Planner:
@@ -135,7 +135,7 @@ class Planner:
         is_chat = isinstance(request, ChatOptions)
         room = self._max_model_len - len(prompt.ids)
         default = (text.defaults.max_tokens or room) if is_chat else COMPLETION_MAX_TOKENS
-        max_tokens = min(room, max(default, request.min_tokens)) if request.token_limit is None else request.token_limit
+        wanted = max(default, request.min_tokens) if request.token_limit is None else request.token_limit
         eos = frozenset[int]() if request.ignore_eos and not self._leg.is_constrained else text.eos
         stop_tokens = eos.union(request.stop_token_ids)
         if request.min_tokens and len(stop_tokens) == len(text.pieces):
@@ -147,7 +147,7 @@ class Planner:
             stop_tokens=stop_tokens,
             keep_stop=request.include_stop_str_in_output,
             min_tokens=request.min_tokens,
-            max_tokens=max_tokens,
+            max_tokens=min(room, wanted),
             return_token_ids=request.return_token_ids,
         )
 
@@ -190,7 +190,7 @@ class Planner:
                     raise refusal("first_gen_log_probs", "logprobs needs one for each token that is not delivered")
                 logprob = Logprob(*logprobs[place])
                 checked_ids([rival for rival, _ in logprob.top], len(self._text.pieces), "first_gen_log_probs")
-            self._plan.undelivered.append((token, choice.take(token, logprob)))
+            self._plan.undelivered.append(choice.take(token, logprob))
 
     def _start(self, choice: Choice, history: DisaggregatedParams, grammar: Grammar | None) -> None:
         leg, request = self._leg, self._request

@@ -76,7 +76,10 @@ class PromptReader:
     def _checked(self, ids: list[int] | NDArray[np.int32], request: Options, param: str) -> NDArray[np.int32]:
         if not len(ids):
             raise refusal(param, "the prompt is empty")
-        wanted = max(request.min_tokens, 1) if request.token_limit is None else request.token_limit
+        wanted = request.token_limit
+        # Agents send one large cap to every model. One that no prompt could leave room for means "the rest".
+        if wanted is None or wanted >= self.max_model_len:
+            wanted = max(request.min_tokens, 1)
         if len(ids) + wanted > self.max_model_len:
             raise self._too_long(len(ids), wanted, param)
         return token_ids.checked_ids(ids, len(self.text.pieces), param)

@@ -49,7 +49,7 @@ class Chat:
         if effort := request.reasoning_effort:
             variables.setdefault("reasoning_effort", effort)
         # DeepSeek calls the switch `thinking`, and GLM `enable_thinking`.
-        thinking = variables.get("thinking", variables.get("enable_thinking", effort and effort != "none"))
+        thinking = variables.get("thinking", variables.get("enable_thinking", request.wants_thinking))
         if isinstance(thinking, bool):
             variables |= {"thinking": thinking, "enable_thinking": thinking}
         elif "thinking" in variables or "enable_thinking" in variables:

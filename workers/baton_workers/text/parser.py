@@ -44,6 +44,7 @@ class Parser:
         self._reader = Reader()
         self._found: list[tuple[Kind, str]] = []
         self._steps = self._answer(dialect, reasons, in_reasoning)
+        self.reasoning_end = 0  # so many of the characters fed are known to be reasoning or its tags
         self.complete = False  # the one call that was allowed has ended
 
     def feed(self, text: str, *, last: bool = False) -> list[tuple[Kind, str]]:
@@ -60,6 +61,10 @@ class Parser:
     def _emit_arguments(self, text: str) -> None:
         self._emit("arguments", text)
 
+    def _emit_reasoning(self, text: str) -> None:
+        self._emit("reasoning", text)
+        self.reasoning_end = self._reader.taken
+
     def _answer(self, dialect: Dialect, reasons: bool, in_reasoning: bool) -> Step[None]:
         reader = self._reader
         if reasons and (yield from reader.expect(THINK)):
@@ -67,7 +72,8 @@ class Parser:
         else:
             reader.position = 0
         if in_reasoning:
-            yield from reader.until([END_THINK], partial(self._emit, "reasoning"))
+            yield from reader.until([END_THINK], self._emit_reasoning)
+            self.reasoning_end = reader.taken + reader.position
         opener = f"<{DSML}function_calls>" if dialect is Dialect.DSML else CALL
         openers = ["\n" * newlines + opener for newlines in range(3) if self._tools]
         calls = {Dialect.JSON: self._json_call, Dialect.GLM: self._glm_call, Dialect.DSML: self._dsml_calls}[dialect]

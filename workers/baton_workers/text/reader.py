@@ -22,10 +22,12 @@ class Reader:
     def __init__(self) -> None:
         self.text = ""
         self.position = 0
+        self.taken = 0  # characters before `text`
         self.ended = False
 
     def take(self) -> str:
         read, self.text, self.position = self.text[: self.position], self.text[self.position :], 0
+        self.taken += len(read)
         return read
 
     def run(self, characters: re.Pattern[str] = _SPACE) -> Step[str]:
