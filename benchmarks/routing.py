@@ -7,11 +7,7 @@ replies in the conversations are scripted: every row of the table gets the same 
 """
 
 import asyncio
-import os
 import random
-import tempfile
-from contextlib import AsyncExitStack
-from pathlib import Path
 
 from pydantic import Field
 
@@ -19,8 +15,9 @@ from baton_runtime import flags
 from baton_runtime.settings import Settings
 from baton_server.tools.bench import load
 from baton_server.tools.bench.workload import Body
-from benchmarks.service.harness import answered, baton, listening
+from benchmarks.service.harness import answered, connected
 from testkit.checkpoints import CORPUS, make_checkpoint
+from testkit.cluster import Cluster, Part
 
 PREFILL_WORKERS = 4
 SYSTEM_WORDS, QUESTION_WORDS, REPLY_WORDS = 250, 40, 80
@@ -45,7 +42,8 @@ def turns(settings: RoutingSettings) -> list[Body]:
         return {"role": role, "content": " ".join(rng.choices(words, k=length))}
 
     systems = [message("system", SYSTEM_WORDS) for _ in range(settings.system_prompts)]
-    speakers = [[rng.choice(systems)] for _ in range(settings.conversations)] * settings.turns
+    histories = [[rng.choice(systems)] for _ in range(settings.conversations)]
+    speakers = histories * settings.turns  # the same list at each of a conversation's turns, so that it grows
     rng.shuffle(speakers)
     bodies = []
     for history in speakers:
@@ -55,41 +53,31 @@ def turns(settings: RoutingSettings) -> list[Body]:
     return bodies
 
 
-async def compare(settings: RoutingSettings, model: Path, log: Path) -> dict[str, float]:
-    async with AsyncExitStack() as stack:
+async def compare(settings: RoutingSettings, cluster: Cluster) -> dict[str, float]:
+    model = make_checkpoint("llama", cluster.folder / "model")
 
-        async def worker(role: str, pages: int) -> str:
-            arguments = ("worker", "--role", role, "--model", model, "--device", "cpu", "--num-pages", pages)
-            url, _ = await stack.enter_async_context(listening(log, "baton_server", *arguments))
-            return url
+    def worker(role: str, pages: int) -> Part:
+        return cluster.worker(role, "--model", model, "--device", "cpu", "--num-pages", pages)
 
-        decode, big, *small = await asyncio.gather(
-            worker("decode", settings.pages),
-            worker("prefill", settings.pages * PREFILL_WORKERS),
-            *(worker("prefill", settings.pages) for _ in range(PREFILL_WORKERS)),
-        )
-        rows = {"one big cache": ("prefix", [big]), "prefix": ("prefix", small), "round-robin": ("round-robin", small)}
-        rates = {}
-        for name, (policy, pool) in rows.items():
-            bodies = [body | {"cache_salt": name} for body in turns(settings)]  # no row hits what another left
-            async with baton(log, "router", "--routing", policy, "--worker", ",".join([*pool, decode])) as router:
-                while sum(each["ready"] for each in (await router.cluster_info())["workers"]) <= len(pool):
-                    await asyncio.sleep(0.1)
-                traces = answered(await load.at_concurrency(router.client, bodies, settings.concurrency), 1)
-            rates[name] = sum(trace.cached_tokens for trace in traces) / sum(trace.prompt_tokens for trace in traces)
-        return rates
+    decode = worker("decode", settings.pages)
+    big = worker("prefill", settings.pages * PREFILL_WORKERS)
+    small = [worker("prefill", settings.pages) for _ in range(PREFILL_WORKERS)]
+    rows = {"one big cache": ("prefix", [big]), "prefix": ("prefix", small), "round-robin": ("round-robin", small)}
+    rates = {}
+    for name, (policy, prefills) in rows.items():
+        bodies = [body | {"cache_salt": name} for body in turns(settings)]  # no row hits what another left
+        workers = [*prefills, decode]
+        async with connected(cluster.router("--routing", policy, workers=workers), len(workers)) as router:
+            traces = answered(await load.at_concurrency(router.client, bodies, settings.concurrency), 1)
+        router.part.stop()
+        rates[name] = sum(trace.cached_tokens for trace in traces) / sum(trace.prompt_tokens for trace in traces)
+    return rates
 
 
 def main() -> None:
     settings = flags.parse(RoutingSettings)
-    os.environ["OMP_NUM_THREADS"] = "1"  # six workers share the machine
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "servers.log")
-        try:
-            rates = asyncio.run(compare(settings, make_checkpoint("llama", Path(folder, "model")), log))
-        except RuntimeError:
-            print(log.read_text(errors="replace"))
-            raise
+    with Cluster({"OMP_NUM_THREADS": "1"}) as cluster:  # six workers share the machine
+        rates = asyncio.run(compare(settings, cluster))
     print(f"{'':15}{'hit rate':>9}{'of the big cache':>18}")
     for name, rate in rates.items():
         print(f"{name:15}{rate:9.1%}{rate / (rates['one big cache'] or 1):18.1%}")

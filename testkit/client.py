@@ -1,14 +1,19 @@
 """Reading answers the way a client does, for the tests of the router and of whole clusters."""
 
 import http.client
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import httpx
 import orjson
 
-from testkit.cluster import HOST
+from testkit.cluster import HOST, Endpoint, Json
+
+Pieces = Json | list[Json]  # a whole response, or a stream's events
 
 
-def read_events(lines):
+def read_events(lines: Iterator[str]) -> Iterator[Json]:
     """The data of each event, up to the [DONE] that must end a stream."""
     for line in filter(None, lines):
         assert line.startswith("data: "), line
@@ -19,55 +24,56 @@ def read_events(lines):
     raise AssertionError("the stream ended without [DONE]")
 
 
-def path_for(body):
+def path_for(body: Json) -> str:
     return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
 @contextmanager
-def open_stream(server, **body):
+def open_stream(server: Endpoint, **body: Any) -> Iterator[Iterator[Json]]:
     """An iterator over a request's events. Leaving the block closes the connection."""
     with server.http.stream("POST", path_for(body), json=body | {"stream": True}) as response:
         assert response.status_code == 200, response.read()
         yield read_events(response.iter_lines())
 
 
-def stream(server, **body):
+def stream(server: Endpoint, **body: Any) -> list[Json]:
     with open_stream(server, **body) as events:
         return list(events)
 
 
-def whole(server, **body):
+def whole(server: Endpoint, **body: Any) -> Json:
     response = server.post(path_for(body), **body)
     assert response.status_code == 200, response.text
     return response.json()
 
 
-def _choices(pieces, index):
-    """`pieces` is a whole response or a stream's events."""
+def _choices(pieces: Pieces, index: int) -> list[Json]:
     pieces = [pieces] if isinstance(pieces, dict) else pieces
     assert not [piece for piece in pieces if "error" in piece], pieces[-1]
     return [choice for piece in pieces for choice in piece["choices"] if choice["index"] == index]
 
 
-def text_of(pieces, index=0):
-    return "".join(
-        choice["text"]
-        if "text" in choice
-        else (choice.get("delta") or choice.get("message") or {}).get("content") or ""
-        for choice in _choices(pieces, index)
-    )
+def _text(choice: Json) -> str:
+    if "text" in choice:
+        return choice["text"]
+    message = choice.get("delta") or choice.get("message") or {}
+    return message.get("content") or ""
 
 
-def tokens_of(pieces, index=0):
+def text_of(pieces: Pieces, index: int = 0) -> str:
+    return "".join(map(_text, _choices(pieces, index)))
+
+
+def tokens_of(pieces: Pieces, index: int = 0) -> list[int]:
     return [token for choice in _choices(pieces, index) for token in choice.get("token_ids") or ()]
 
 
-def finish_of(pieces, index=0):
+def finish_of(pieces: Pieces, index: int = 0) -> str:
     (reason,) = [choice["finish_reason"] for choice in _choices(pieces, index) if choice["finish_reason"]]
     return reason
 
 
-def error_of(response, status):
+def error_of(response: httpx.Response, status: int) -> Json:
     """The error object of a refusal, which must have OpenAI's shape."""
     assert response.status_code == status, response.text
     error = response.json()["error"]
@@ -77,7 +83,7 @@ def error_of(response, status):
 
 
 @contextmanager
-def abandoned(server, **body):
+def abandoned(server: Endpoint, **body: Any) -> Iterator[http.client.HTTPConnection]:
     """Send a request and read nothing. Leaving the block closes the connection."""
     connection = http.client.HTTPConnection(HOST, server.port)
     try:

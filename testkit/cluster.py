@@ -17,8 +17,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, TypeVar
 
 import httpx
 import psutil
@@ -28,9 +31,14 @@ from baton_runtime import lifetime
 
 HOST = "127.0.0.1"
 PATIENCE_SECONDS = 180  # only a failing test waits this long
+SHUT_DOWN_SECONDS = 15
+SECRET_VARIABLE = "BATON_CLUSTER_SECRET"
+
+T = TypeVar("T")
+Json = dict[str, Any]
 
 
-def wait_until(condition, what, seconds=PATIENCE_SECONDS):
+def wait_until(condition: Callable[[], T | None], what: str, seconds: float = PATIENCE_SECONDS) -> T:
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -40,8 +48,8 @@ def wait_until(condition, what, seconds=PATIENCE_SECONDS):
     return value
 
 
-def alive(process):
-    """For a `psutil.Process`. A zombie has ended."""
+def alive(process: psutil.Process) -> bool:
+    """A zombie has ended."""
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
@@ -50,29 +58,29 @@ def alive(process):
 class Endpoint:
     """An HTTP client for a router or a worker."""
 
-    def __init__(self, port, key=None):
+    def __init__(self, port: int, key: str | None = None) -> None:
         self.port, self.address, self.url = port, f"{HOST}:{port}", lifetime.http_url(HOST, port)
         self.headers = {"authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(
             base_url=self.url, headers=self.headers, timeout=PATIENCE_SECONDS, trust_env=False, verify=False
         )
 
-    def post(self, path, **body):
+    def post(self, path: str, **body: Any) -> httpx.Response:
         return self.http.post(path, json=body)
 
-    def healthy(self):
+    def healthy(self) -> bool:
         with suppress(httpx.TransportError):
             return self.http.get("/health").status_code == 200
         return False
 
-    def info(self):
+    def info(self) -> Json:
         return self.http.get("/cluster_info").raise_for_status().json()
 
-    def workers(self, role=None):
+    def workers(self, role: str | None = None) -> list[Json]:
         """A router's ready workers."""
         return [worker for worker in self.info()["workers"] if worker["ready"] and role in (None, worker["role"])]
 
-    def metric(self, name, **labels):
+    def metric(self, name: str, **labels: str) -> float:
         """The sum of the samples that have this name and these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
         samples = [sample for family in families for sample in family.samples if sample.name == name]
@@ -80,61 +88,66 @@ class Endpoint:
             raise KeyError(name)
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
-    def check_running(self):
+    def check_running(self) -> None:
         """Raise if there is no point in waiting."""
 
-    def wait_ready(self, workers=0):
+    def wait_ready(self, workers: int = 0, seconds: float = PATIENCE_SECONDS) -> Self:
         """Wait until it is healthy and, if it is a router, has at least so many ready workers."""
 
-        def ready():
+        def ready() -> bool:
             self.check_running()
             return self.healthy() and (not workers or len(self.workers()) >= workers)
 
-        wait_until(ready, f"{self.url} to be ready")
+        wait_until(ready, f"{self.url} to be ready", seconds)
         return self
 
-    def wait_idle(self, seconds=PATIENCE_SECONDS):
+    def wait_idle(self, seconds: float = PATIENCE_SECONDS) -> Json:
         """Wait until a router's workers run nothing, and no page or lease is held. Returns /cluster_info."""
 
-        def idle():
+        def idle() -> Json | None:
             info = self.info()
             work = [worker["running"] + worker["waiting"] for worker in info["workers"]]
             held = [cache["pages_in_use"] + cache["leases"] for cache in info["caches"]]
-            return held and not any(work + held) and info
+            return info if held and not any(work + held) else None
 
         return wait_until(idle, "the work to end and the pages to come back", seconds)
 
 
 class Part(Endpoint):
-    """A process. What it prints goes to a file."""
+    """A process. What it prints is added to a file."""
 
-    def __init__(self, command, port, key, log_path, env, peers):
+    def __init__(
+        self, command: list[str], port: int, key: str | None, log_path: Path, env: dict[str, str], peers: list["Part"]
+    ) -> None:
         super().__init__(port, key)
         self.command, self.log_path, self.env, self.peers = command, log_path, env, peers
+        self._log_start = log_path.stat().st_size if log_path.exists() else 0
         self.start()
 
-    def start(self):
+    def start(self) -> None:
         """Start it, or start it again on the same port after it has ended."""
+        self.started = time.monotonic()
         with self.log_path.open("ab") as output:
             self.process = lifetime.start(self.command, env=self.env, stdout=output, stderr=subprocess.STDOUT)
         self.pid = self.process.pid
 
-    def log(self):
-        return self.log_path.read_text(errors="replace")
+    def log(self) -> str:
+        return self.log_path.read_bytes()[self._log_start :].decode(errors="replace")
 
-    def check_running(self):
+    def check_running(self) -> None:
         """Raise if it has ended, or if another part has crashed: there is then no point in waiting."""
         for part in self.peers:
-            if (code := part.process.poll()) == 1 or (code is not None and part is self):
+            code = part.process.poll()
+            if code == 1 or (code is not None and part is self):
                 raise RuntimeError(f"{part.command} ended with code {code}:\n{part.log()[-4000:]}")
 
-    def descendants(self):
+    def descendants(self) -> list[psutil.Process]:
         return psutil.Process(self.pid).children(recursive=True) if self.process.poll() is None else []
 
-    def wait(self):
+    def wait(self) -> int:
         return self.process.wait(PATIENCE_SECONDS)
 
-    def stop(self, number=signal.SIGKILL):
+    def stop(self, number: int = signal.SIGKILL) -> int:
         """Send a signal, and return the exit code once it and its descendants have ended."""
         descendants = self.descendants()
         self.process.send_signal(number)
@@ -142,58 +155,103 @@ class Part(Endpoint):
         wait_until(lambda: not any(map(alive, descendants)), f"the children of {self.command} to end")
         return code
 
+    def shut_down(self) -> None:
+        """Ctrl-C, and then kill what is left: another server's children may outlive it, and keep its GPU."""
+        descendants = self.descendants()
+        self.process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(SHUT_DOWN_SECONDS)
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.stop()
+        wait_until(lambda: not any(map(alive, descendants)), f"the children of {self.command} to end")
+
 
 class Cluster(ExitStack):
-    """Starts parts that share a secret, and kills them on exit. Use it from a thread that outlives the parts."""
+    """Starts parts that share a secret, and kills them on exit. Use it from a thread that outlives the parts.
 
-    def __init__(self, env=None):
+    Each part prints to a file that goes with the cluster, unless `log` names one for them all.
+    """
+
+    def __init__(self, env: Mapping[str, str] | None = None, log: Path | None = None) -> None:
         super().__init__()
-        self.secret = secrets.token_hex(16)
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATON_")}
-        self.env = inherited | {"BATON_CLUSTER_SECRET": self.secret} | (env or {})
+        self.env = inherited | {SECRET_VARIABLE: secrets.token_hex(16)} | dict(env or {})
+        self.secret = self.env[SECRET_VARIABLE]
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
-        self.parts = []
+        self.parts: list[Part] = []
+        self._log = log
 
-    def __exit__(self, kind, error, traceback):
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool | None:
         if isinstance(error, Exception):
             print(self.logs(), file=sys.stderr)
         return super().__exit__(kind, error, traceback)
 
-    def logs(self, lines=40):
-        return "\n".join(
-            line for part in self.parts for line in (f"--- {part.command[2:4]}", *part.log().splitlines()[-lines:])
-        )
+    def logs(self, lines: int = 40) -> str:
+        shown = []
+        for part in self.parts:
+            shown += [f"--- {part.command[2:4]}", *part.log().splitlines()[-lines:]]
+        return "\n".join(shown)
 
-    def free_port(self):
+    def free_port(self) -> int:
         """A port that stays ours until exit."""
         return self.enter_context(lifetime.reserve(HOST))
 
-    def start(self, module, *arguments, key=None, port=None, env=None):
-        """`python -m module arguments --port PORT`. `key` is what the part's client sends."""
-        port = port or self.free_port()
-        command = [sys.executable, "-m", module, *map(str, arguments), "--port", str(port)]
-        part = Part(command, port, key, self.folder / f"{len(self.parts)}.log", self.env | (env or {}), self.parts)
+    def _add(self, command: list[str], port: int, key: str | None, env: Mapping[str, str] | None = None) -> Part:
+        log_path = self._log or self.folder / f"{len(self.parts)}.log"
+        part = Part(command, port, key, log_path, self.env | dict(env or {}), self.parts)
         self.parts.append(part)
         self.callback(part.http.close)
+        return part
+
+    def launch(self, command: Sequence[str], port: int = 0, key: str | None = None) -> Part:
+        """Any program, which listens on `port` if it listens at all."""
+        part = self._add(list(command), port, key)
+        self.callback(part.shut_down)
+        return part
+
+    def start(
+        self,
+        module: str,
+        *arguments: object,
+        key: str | None = None,
+        port: int | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Part:
+        """`python -m module arguments --port PORT`. `key` is what the part's client sends."""
+        port = port or self.free_port()
+        part = self._add([sys.executable, "-m", module, *map(str, arguments), "--port", str(port)], port, key, env)
         self.callback(part.stop)
         return part
 
-    def serve(self, *flags, api_key=None, wait=True, **options):
+    def serve(self, *flags: object, api_key: str | None = None, wait: bool = True, **options: Any) -> Part:
         flags += ("--api-key", api_key) if api_key else ()
         part = self.start("baton_server", "serve", *flags, key=api_key, **options)
+
+        def announced() -> bool:
+            part.check_running()
+            return "Baton serves" in part.log()
+
         if wait:
-            wait_until(lambda: part.check_running() or "Baton serves" in part.log(), "baton serve to be ready")
+            wait_until(announced, "baton serve to be ready")
         return part
 
-    def router(self, *flags, workers=(), api_key=None, **options):
+    def router(
+        self, *flags: object, workers: Sequence[Endpoint] = (), api_key: str | None = None, **options: Any
+    ) -> Part:
         flags += ("--api-key", api_key) if api_key else ()
         named = [f"--worker={worker.url}" for worker in workers]
         return self.start("baton_server", "router", *flags, *named, key=api_key, **options)
 
-    def cache(self, *flags, **options):
+    def cache(self, *flags: object, **options: Any) -> Part:
         return self.start("baton_server", "cache", *flags, **options)
 
-    def worker(self, role, *flags, cache=None, router=None, **options):
+    def worker(
+        self, role: str, *flags: object, cache: Endpoint | None = None, router: Endpoint | None = None, **options: Any
+    ) -> Part:
         flags += ("--cache", cache.address) if cache else ()
         flags += ("--router", router.url) if router else ()
         return self.start("baton_server", "worker", "--role", role, *flags, key=self.secret, **options)

@@ -11,7 +11,7 @@ from baton_runtime.settings import DEFAULT_MODEL
 from baton_server.tools.bench import load
 from baton_server.tools.bench.results import Goals, summarize
 from baton_server.tools.bench.workload import Body, Workload
-from benchmarks.service.harness import Figures, Server, answered, baton, figures_from
+from benchmarks.service.harness import Figures, Server, answered, figures_from, serving
 
 WORKLOAD = Workload(endpoint="completions", vocab_size=32000, prompt_tokens=64, output_tokens=128)
 STREAMS = 16
@@ -53,7 +53,7 @@ async def _speed(server: Server, bodies: list[Body]) -> float:
 async def measure(log: Path) -> Figures:
     """transformers goes first, so Baton's start is a warm one: the model is downloaded and in the page cache."""
     figures = await figures_from(log, __name__)
-    async with baton(log, "serve", "--model", DEFAULT_MODEL, "--device", "cpu") as server:
+    async with serving(log, "--model", DEFAULT_MODEL, "--device", "cpu") as server:
         warm_up, *bodies = _bodies(1 + REPEATS, seed=0)
         await load.send(server.client, warm_up | {"max_tokens": WARM_UP_TOKENS})
         single = [await _speed(server, [body]) for body in bodies]

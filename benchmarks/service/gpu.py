@@ -7,14 +7,13 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-
-from prometheus_client.parser import text_string_to_metric_families
+from urllib.parse import urlsplit
 
 from baton_server.tools.bench import load
-from baton_server.tools.bench.client import Client
 from baton_server.tools.bench.results import Goals, Run, percentile_ms, summarize
 from baton_server.tools.bench.workload import Body, Workload
-from benchmarks.service.harness import Figures, Report, Server, answered, baton, figures_from
+from benchmarks.service.harness import Figures, Report, Server, answered, figures_from, serving
+from testkit.cluster import Endpoint
 
 DISAGGREGATED_PARTS = ("concurrent", "steady", "handoff", "mixed", "longest")
 PARTS = ("loop", *DISAGGREGATED_PARTS, "colocated")
@@ -63,14 +62,8 @@ def steady_rate(traces: list[load.Trace]) -> Figures:
     return {"tokens_per_second": tokens / (end - start), "window_seconds": end - start}
 
 
-async def _metrics(client: Client, url: str) -> dict[str, float]:
-    """Each series, summed over its labels."""
-    totals: dict[str, float] = {}
-    async with client.session.get(f"{url}/metrics", raise_for_status=True) as response:
-        for family in text_string_to_metric_families(await response.text()):
-            for sample in family.samples:
-                totals[sample.name] = totals.get(sample.name, 0) + sample.value
-    return totals
+def _handoffs_so_far(decode: Endpoint) -> tuple[float, float]:
+    return decode.metric(f"{HANDOFF_METRIC}_count"), decode.metric(f"{HANDOFF_METRIC}_sum")
 
 
 class Parts:
@@ -107,21 +100,17 @@ class Parts:
         gaps = [gap for trace in traces for gap in trace.gaps]
         return steady_rate(traces) | {"itl_p50_ms": percentile_ms(gaps, 50), "itl_p99_ms": percentile_ms(gaps, 99)}
 
-    async def _handoffs_so_far(self, decode_url: str) -> tuple[float, float]:
-        totals = await _metrics(self.client, decode_url)
-        return totals[f"{HANDOFF_METRIC}_count"], totals[f"{HANDOFF_METRIC}_sum"]
-
     async def handoff(self) -> Figures:
         """One fresh prompt at a time, so the growth of the decode worker's histogram is that request's handoff."""
-        workers = (await self.server.cluster_info())["workers"]
-        decode_url = next(worker["url"] for worker in workers if worker["role"] == "decode")
+        (worker,) = self.server.part.workers("decode")
+        decode = Endpoint(urlsplit(worker["url"]).port)
         by_length = {}
         for length, requests in self.sizes.handoffs:
             engine, client = [], []
             for _ in range(requests):
-                count, seconds = await self._handoffs_so_far(decode_url)
+                count, seconds = _handoffs_so_far(decode)
                 (trace,) = await self._together([self._body(length)])
-                new_count, new_seconds = await self._handoffs_so_far(decode_url)
+                new_count, new_seconds = _handoffs_so_far(decode)
                 if new_count != count + 1:
                     raise RuntimeError(f"a request of {length} tokens made {new_count - count:g} handoffs")
                 engine.append((new_seconds - seconds) * 1e3)
@@ -149,18 +138,17 @@ def _span(traces: list[load.Trace]) -> float:
     return max(trace.end for trace in traces) - min(trace.start for trace in traces)
 
 
-async def _describe(server: Server) -> Figures:
-    info = await server.cluster_info()
+def _describe(server: Server) -> Figures:
+    info = server.part.info()
     backends = {worker["role"]: worker["backends"] for worker in info["workers"]}
     return {"ready_seconds": server.ready_seconds, "pages": info["caches"][0]["pages_total"], "backends": backends}
 
 
-async def _aftermath(server: Server) -> Figures:
+def _aftermath(server: Server) -> Figures:
     """The router hides a worker's death from its clients, but the figures would have been spoiled."""
-    totals = await _metrics(server.client, server.client.url)
-    if totals["baton:retries_total"]:
-        raise RuntimeError(f"{totals['baton:retries_total']:g} legs failed and were sent again")
-    return {"caches": (await server.cluster_info())["caches"]}
+    if retries := server.part.metric("baton:retries_total"):
+        raise RuntimeError(f"{retries:g} legs failed and were sent again")
+    return {"caches": server.part.info()["caches"]}
 
 
 async def run(report: Report, config: Figures, sizes: Sizes, device: str) -> None:
@@ -169,25 +157,25 @@ async def run(report: Report, config: Figures, sizes: Sizes, device: str) -> Non
         loop = ("--model", folder, "--batch", sizes.batch, "--context", sizes.context, "--prefill-tokens", sizes.long)
         await report.measure("loop", lambda: figures_from(report.log, "benchmarks.model_loop", *loop))
 
-        serve = ["serve", "--model", folder, "--load-format", "dummy", "--device", device]
+        serve = ["--model", folder, "--load-format", "dummy", "--device", device]
         serve += [f"--max-model-len={sizes.longest + BRIEF_ANSWER}", f"--max-num-seqs={sizes.batch}"]
         if set(DISAGGREGATED_PARTS) & set(report.wanted):
             with report.guard("disaggregated_end"):
-                async with baton(report.log, *serve) as server:
-                    report.add("disaggregated_start", await _describe(server))
+                async with serving(report.log, *serve) as server:
+                    report.add("disaggregated_start", _describe(server))
                     parts = Parts(server, config["vocab_size"], sizes)
                     await report.measure("concurrent", parts.concurrent, sizes.part_seconds)
                     await report.measure("steady", parts.steady, sizes.part_seconds)
                     await report.measure("mixed", lambda: parts.mixed("disaggregated", report), sizes.part_seconds)
                     await report.measure("handoff", parts.handoff, sizes.part_seconds)
                     await report.measure("longest", parts.longest, sizes.part_seconds)
-                    report.add("disaggregated_end", await _aftermath(server))
+                    report.add("disaggregated_end", _aftermath(server))
 
         if "colocated" in report.wanted:
             serve += ["--colocated=1", f"--max-num-batched-tokens={sizes.colocated_chunk}"]
             with report.guard("colocated_end"):
-                async with baton(report.log, *serve) as server:
-                    report.add("colocated_start", await _describe(server))
+                async with serving(report.log, *serve) as server:
+                    report.add("colocated_start", _describe(server))
                     parts = Parts(server, config["vocab_size"], sizes)
                     await report.measure("colocated", lambda: parts.mixed("colocated", report), sizes.part_seconds)
-                    report.add("colocated_end", await _aftermath(server))
+                    report.add("colocated_end", _aftermath(server))

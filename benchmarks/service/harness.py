@@ -1,11 +1,8 @@
-"""What the parts share: a report that is saved as it grows, and servers that end with the benchmark."""
+"""What the parts share: a report that is saved as it grows, and clusters with a client that keeps up with them."""
 
 import asyncio
 import json
 import os
-import secrets
-import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -15,21 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import aiohttp
-
-from baton_runtime import flags, lifetime
 from baton_server.tools.bench.client import Client, ClientSettings, connect
 from baton_server.tools.bench.load import Trace
+from testkit.cluster import Cluster, Part
 
 ROOT = Path(__file__).resolve().parents[2]
-HOST = "127.0.0.1"
-SECRET = secrets.token_hex()
 START_SECONDS = 600
-STOP_SECONDS = 10
-POLL_SECONDS = 0.05
 LOG_LINES_SHOWN = 15
 
 Figures = dict[str, Any]
+
+
+def rounded(figures: object) -> object:
+    """For printing: every float within has three decimals."""
+    return json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 3))
 
 
 class Report:
@@ -60,7 +56,7 @@ class Report:
 
     def add(self, name: str, figures: Figures) -> None:
         self.details[name] = figures
-        print(name, json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 3)), flush=True)
+        print(name, rounded(figures), flush=True)
         self.save()
 
     def summary(self) -> Figures:
@@ -82,72 +78,41 @@ def answered(traces: Sequence[Trace], tokens: int) -> Sequence[Trace]:
     return traces
 
 
-@contextmanager
-def running(log: Path, module: str, *arguments: object) -> Iterator[subprocess.Popen[bytes]]:
-    with log.open("ab") as output:
-        command = [sys.executable, "-m", module, *map(str, arguments)]
-        env = os.environ | {flags.variable("cluster_secret"): SECRET}
-        process = lifetime.start(command, cwd=ROOT, env=env, stdout=output, stderr=output)
-    try:
-        yield process
-    finally:
-        process.send_signal(signal.SIGINT)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(STOP_SECONDS)
-        process.kill()
-        process.wait()
+def logged_cluster(log: Path) -> Cluster:
+    """Its parts keep the caller's `BATON_*` variables, and can import the benchmarks from any folder."""
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])
+    return Cluster(os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, log)
 
 
 async def figures_from(log: Path, module: str, *arguments: object) -> Figures:
     """Run a program that takes `--json FILE`. In a process of its own, it gives all of its memory back."""
-    path = log.with_suffix(".part.json")
-    try:
-        with running(log, module, *arguments, "--json", path) as process:
-            while process.poll() is None:
-                await asyncio.sleep(POLL_SECONDS)
-        if process.returncode:
-            raise RuntimeError(f"{module} exited with {process.returncode}")
+    with logged_cluster(log) as cluster:
+        path = cluster.folder / "figures.json"
+        program = cluster.launch([sys.executable, "-m", module, *map(str, arguments), "--json", str(path)])
+        if code := await asyncio.to_thread(program.process.wait):
+            raise RuntimeError(f"{module} exited with {code}")
         return dict(json.loads(path.read_text()))
-    finally:
-        path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
 class Server:
+    part: Part
     client: Client
-    pid: int
     ready_seconds: float
 
-    async def cluster_info(self) -> Figures:
-        async with self.client.session.get(f"{self.client.url}/cluster_info", raise_for_status=True) as response:
-            return dict(await response.json())
 
-
-async def _until_healthy(url: str, process: subprocess.Popen[bytes]) -> None:
-    async with asyncio.timeout(START_SECONDS), aiohttp.ClientSession() as session:
-        while process.poll() is None:
-            with suppress(aiohttp.ClientError):
-                async with session.get(f"{url}/health", raise_for_status=True):
-                    return
-            await asyncio.sleep(POLL_SECONDS)
-    raise RuntimeError(f"the server exited with {process.returncode} before it was ready")
+@asynccontextmanager
+async def connected(router: Part, workers: int = 0) -> AsyncIterator[Server]:
+    """A router with a client of it, once it is healthy and has at least so many workers."""
+    router.wait_ready(workers, START_SECONDS)
+    ready_seconds = time.monotonic() - router.started
+    async with connect(ClientSettings(url=router.url)) as client:
+        yield Server(router, client, ready_seconds)
 
 
 @asynccontextmanager
-async def listening(log: Path, module: str, *arguments: object) -> AsyncIterator[tuple[str, int]]:
-    """The URL and process id of a program that takes `--port` and answers `/health`."""
-    with lifetime.reserve(HOST) as port:
-        url = lifetime.http_url(HOST, port)
-        with running(log, module, *arguments, "--port", port) as process:
-            await _until_healthy(url, process)
-            yield url, process.pid
-
-
-@asynccontextmanager
-async def baton(log: Path, *arguments: object) -> AsyncIterator[Server]:
-    """`baton serve` or `baton router`, with a client of it."""
-    start = time.perf_counter()
-    async with listening(log, "baton_server", *arguments) as (url, pid):
-        ready_seconds = time.perf_counter() - start
-        async with connect(ClientSettings(url=url)) as client:
-            yield Server(client, pid, ready_seconds)
+async def serving(log: Path, *flags: object) -> AsyncIterator[Server]:
+    """`baton serve`."""
+    with logged_cluster(log) as cluster:
+        async with connected(cluster.serve(*flags, wait=False)) as server:
+            yield server

@@ -11,7 +11,7 @@ from baton_server.tools.bench import load
 from baton_server.tools.bench.client import Client, ClientSettings, connect
 from baton_server.tools.bench.results import percentile_ms
 from baton_server.tools.bench.workload import Workload
-from benchmarks.service.harness import SECRET, Figures, Server, answered, baton, listening
+from benchmarks.service.harness import Figures, Server, answered, connected, logged_cluster
 
 STAND_IN = "benchmarks.service.instant"
 BRIEF = Workload(output_tokens=4)
@@ -24,13 +24,14 @@ TOKEN_SECONDS = 0.05  # keeps the streams open together, and makes each token an
 @asynccontextmanager
 async def _routed(log: Path, token_seconds: float) -> AsyncIterator[tuple[Server, Client]]:
     """The router, and a client that goes past it to the decode stand-in."""
-    async with (
-        listening(log, STAND_IN, "--role", "prefill") as (prefill, _),
-        listening(log, STAND_IN, "--role", "decode", "--token-seconds", token_seconds) as (decode, _),
-        baton(log, "router", "--worker", prefill, "--worker", decode) as router,
-        connect(ClientSettings(url=decode, api_key=SECRET, model=router.client.model)) as direct,
-    ):
-        yield router, direct
+    with logged_cluster(log) as cluster:
+        prefill = cluster.start(STAND_IN, "--role", "prefill")
+        decode = cluster.start(STAND_IN, "--role", "decode", "--token-seconds", token_seconds)
+        async with (
+            connected(cluster.router(workers=[prefill, decode]), workers=2) as router,
+            connect(ClientSettings(url=decode.url, api_key=cluster.secret, model=router.client.model)) as direct,
+        ):
+            yield router, direct
 
 
 async def _added_latency(log: Path, rng: random.Random) -> Figures:
@@ -47,7 +48,7 @@ async def _added_latency(log: Path, rng: random.Random) -> Figures:
 
 async def _many_streams(log: Path, rng: random.Random) -> Figures:
     async with _routed(log, TOKEN_SECONDS) as (router, _):
-        process = psutil.Process(router.pid)
+        process = psutil.Process(router.part.pid)
         before = sum(process.cpu_times())
         traces = answered(
             await load.at_concurrency(router.client, LONG.bodies(rng, STREAMS), STREAMS), LONG.output_tokens
