@@ -43,8 +43,15 @@ def _piece(event: dict[str, Any]) -> Piece:
     delta = choice.get("delta") or {}
     text = choice.get("text") or delta.get("content") or ""
     reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
-    tokens = len(choice.get("token_ids") or ()) or int(bool(text or reasoning or delta.get("tool_calls")))
+    if token_ids := choice.get("token_ids"):
+        tokens = len(token_ids)
+    else:
+        tokens = 1 if text or reasoning or delta.get("tool_calls") else 0
     return Piece(text, reasoning, tokens, choice.get("finish_reason"), event.get("usage"))
+
+
+def _path(body: dict[str, Any]) -> str:
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
 def _reason(body: bytes) -> str:
@@ -74,12 +81,16 @@ class Client:
         async with self._call("GET", "/v1/models") as response:
             return str(orjson.loads(await response.read())["data"][0]["id"])
 
+    async def whole(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Raises `RequestError`."""
+        async with self._call("POST", _path(body), orjson.dumps({"model": self.model, **body})) as response:
+            return dict(orjson.loads(await response.read()))
+
     async def stream(self, body: dict[str, Any]) -> AsyncIterator[Piece]:
-        """A chat if the body has messages, and otherwise a completion. Raises `RequestError`."""
-        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        """Raises `RequestError`."""
         body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, **body}
         finished = False
-        async with self._call("POST", path, orjson.dumps(body)) as response:
+        async with self._call("POST", _path(body), orjson.dumps(body)) as response:
             async for line in response.content:
                 data = line.removeprefix(b"data:").strip()
                 if not line.startswith(b"data:") or data == b"[DONE]":
@@ -88,7 +99,8 @@ class Client:
                 if event.get("error"):
                     raise RequestError(_reason(data))
                 piece = _piece(event)
-                finished |= piece.finish_reason is not None
+                if piece.finish_reason is not None:
+                    finished = True
                 yield piece
         if not finished:
             raise RequestError("the stream ended before the answer did")

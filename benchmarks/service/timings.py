@@ -1,0 +1,175 @@
+"""How `whole_server` times an OpenAI-compatible server. Every server gets the same token ids in the same order."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from itertools import pairwise
+from statistics import median, quantiles
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from baton_runtime.settings import Settings
+from baton_server.tools.bench.client import Client, RequestError
+from baton_server.tools.bench.load import Trace
+from baton_server.tools.bench.workload import Body
+from benchmarks.service.harness import Figures
+
+Part = Literal["step", "sampling", "first-token", "load", "logprobs", "long-context"]
+Found = AsyncIterator[tuple[str, Any]]  # figures under their names, each as soon as it is known
+
+FIRST_ORDINARY_TOKEN = 3
+WARM_UP_TOKENS = 4
+SLOW_PROMPT_TOKENS = 40000  # longer prompts are timed fewer times
+LONG_EVERY = 16  # in the mixed load, one prompt in so many is long
+
+_RECORD = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 24},
+        "kind": {"enum": ["runner", "coach", "judge"]},
+        "laps": {"type": "integer", "minimum": 0, "maximum": 999},
+    },
+    "required": ["name", "kind", "laps"],
+    "additionalProperties": False,
+}
+_RECORDS = {"type": "array", "items": _RECORD, "minItems": 64}  # more than an answer holds, so none ends early
+SAMPLING: dict[str, Body] = {
+    "top_p": {"top_p": 0.9},
+    "penalties": {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.1},
+    "json_schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "laps", "schema": _RECORDS}}},
+}
+
+
+class Shapes(Settings):
+    vocab_size: int = Field(default=16256, gt=FIRST_ORDINARY_TOKEN, description="prompts have token ids below this")
+    context: PositiveInt = Field(default=8192, description="step, sampling, load: tokens in a prompt")
+    answer: int = Field(default=256, ge=8, description="tokens in an answer; a mixed load's have half as many")
+    streams: list[PositiveInt] = Field(default=[1, 8, 32, 128], description="step: requests at once")
+    batch: int = Field(default=32, ge=2, description="sampling, load: requests at once; a mixed load has half as many")
+    prompts: list[PositiveInt] = Field(default=[128, 1024, 8192, 32768, 131072], description="first-token: lengths")
+    mixed_short: PositiveInt = Field(default=256, description="load: tokens in most prompts of the mixed load")
+    mixed_long: PositiveInt = Field(default=32768, description="load: tokens in its long prompts")
+    scored: list[PositiveInt] = Field(default=[1500, 6000], description="logprobs: lengths")
+    long_context: PositiveInt = Field(default=65536, description="long-context: tokens in a prompt")
+    long_streams: list[PositiveInt] = Field(default=[1, 8], description="long-context: requests at once")
+
+
+def middle_gap_ms(traces: Sequence[Trace], tokens: int) -> float:
+    """The median gap between events in the middle half of the answers, when every stream is decoding."""
+    middles = [trace.arrivals[tokens // 4 : tokens * 3 // 4 + 1] for trace in traces]
+    return median(later - earlier for middle in middles for earlier, later in pairwise(middle)) * 1e3
+
+
+def _short(tokens: int) -> str:
+    return str(tokens) if tokens % 1024 else f"{tokens // 1024}k"
+
+
+class Timings:
+    def __init__(self, client: Client, shapes: Shapes) -> None:
+        self.client, self.shapes = client, shapes
+        self.parts: dict[Part, Callable[[], Found]] = {
+            "step": self.step,
+            "sampling": self.sampling,
+            "first-token": self.first_token,
+            "load": self.load,
+            "logprobs": self.logprobs,
+            "long-context": self.long_context,
+        }
+
+    def prompt(self, name: object, length: int) -> list[int]:
+        ordinary = range(FIRST_ORDINARY_TOKEN, self.shapes.vocab_size)
+        return random.Random(f"{name}/{length}").choices(ordinary, k=length)
+
+    async def _ask(self, prompt: list[int], tokens: int, options: Body | None = None) -> Trace:
+        """Events are timed, with text or without: a random model's token may be only a part of a character."""
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 1} | (options or {})
+        trace = Trace()
+        async for piece in self.client.stream(body):
+            if piece.usage:
+                trace.output_tokens = piece.usage["completion_tokens"]
+            if piece.tokens or piece.finish_reason or not piece.usage:
+                trace.arrivals.append(time.perf_counter())
+        if trace.output_tokens != tokens:
+            raise RequestError(f"an answer had {trace.output_tokens} tokens, not {tokens}")
+        return trace
+
+    async def _ask_all(
+        self, prompts: Sequence[list[int]], tokens: int, at_once: int, options: Body | None = None
+    ) -> list[Trace]:
+        """A request starts whenever one ends. If one fails, the others stop, so as not to spoil the next part."""
+        waiting, traces = iter(prompts), []
+
+        async def keep_asking() -> None:
+            for prompt in waiting:
+                traces.append(await self._ask(prompt, tokens, options))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(at_once):
+                    group.create_task(keep_asking())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return traces
+
+    async def _step_ms(self, streams: int, context: int, options: Body | None = None) -> float:
+        """A first round puts the prompts in the prefix cache, so that the streams start together."""
+        prompts = [self.prompt(stream, context) for stream in range(streams)]
+        await self._ask_all(prompts, WARM_UP_TOKENS, streams, options)
+        traces = await self._ask_all(prompts, self.shapes.answer, streams, options)
+        return middle_gap_ms(traces, self.shapes.answer)
+
+    async def step(self) -> Found:
+        for streams in self.shapes.streams:
+            yield f"step_ms_{streams}", await self._step_ms(streams, self.shapes.context)
+
+    async def sampling(self) -> Found:
+        streams = self.shapes.batch
+        for name, options in SAMPLING.items():
+            yield f"step_ms_{streams}_{name}", await self._step_ms(streams, self.shapes.context, options)
+
+    async def long_context(self) -> Found:
+        context = self.shapes.long_context
+        for streams in self.shapes.long_streams:
+            yield f"step_ms_{streams}_at_{_short(context)}", await self._step_ms(streams, context)
+
+    async def first_token(self) -> Found:
+        """One new prompt at a time. The first of each length is a warm-up."""
+        for length in self.shapes.prompts:
+            count = 3 if length > SLOW_PROMPT_TOKENS else 6
+            prompts = [self.prompt(f"fresh{number}", length) for number in range(count)]
+            _, *traces = await self._ask_all(prompts, tokens=1, at_once=1)
+            yield f"first_token_ms_{length}", median(trace.first_token_seconds for trace in traces) * 1e3
+
+    async def _closed_loop(self, name: str, lengths: Sequence[int], tokens: int, at_once: int) -> Figures:
+        prompts = [self.prompt(f"{name}{number}", length) for number, length in enumerate(lengths)]
+        prompts.reverse()  # a mixed load begins with a long prompt, and ends with short ones
+        start = time.perf_counter()
+        traces = await self._ask_all(prompts, tokens, at_once)
+        seconds = time.perf_counter() - start
+        gaps = [gap for trace in traces for gap in trace.gaps]
+        return {
+            "output_tokens_per_second": len(traces) * tokens / seconds,
+            "itl_p99_ms": quantiles(gaps, n=100)[-1] * 1e3,
+            "first_token_p50_ms": median(trace.first_token_seconds for trace in traces) * 1e3,
+        }
+
+    async def load(self) -> Found:
+        """Each load runs twice, on new prompts. The first round is a warm-up."""
+        shapes = self.shapes
+        even = [shapes.context] * (2 * shapes.batch)
+        mixed = ([shapes.mixed_short] * (LONG_EVERY - 1) + [shapes.mixed_long]) * 3
+        for round_name in ("warm", ""):
+            even_figures = await self._closed_loop(f"long{round_name}", even, shapes.answer, shapes.batch)
+            mixed_figures = await self._closed_loop(f"mixed{round_name}", mixed, shapes.answer // 2, shapes.batch // 2)
+        yield f"{_short(shapes.context)}_in_{shapes.answer}_out_x{shapes.batch}", even_figures
+        yield f"mixed_x{shapes.batch // 2}", mixed_figures
+
+    async def logprobs(self) -> Found:
+        """Of each prompt token but the first, which has none."""
+        for length in self.shapes.scored:
+            prompt = self.prompt("scored", length)
+            body = {"prompt": prompt, "max_tokens": 1, "echo": True, "logprobs": 1, "temperature": 0}
+            answer = await self.client.whole(body)
+            yield f"logprobs_{length}", answer["choices"][0]["logprobs"]["token_logprobs"][1:length]

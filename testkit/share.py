@@ -1,0 +1,259 @@
+"""What one GPU of eight holds of a published model, as a random fp8 checkpoint that any server loads on one card.
+
+Heads, MLP widths, each expert's width and the vocabulary are an eighth of the published ones. The indexer, the router
+and the low-rank projections are whole, as they are on every rank. A server then does one rank's work, less the
+collectives.
+"""
+
+import itertools
+import json
+import math
+import string
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from baton_kernels.arithmetic import ceil_div
+
+Config = dict[str, Any]
+
+BLOCK = 128  # an fp8 matrix has a scale for each square of this side
+FP8_SPREAD = 64  # e4m3 reaches 448, seven times as far
+FP8_MAX = 448
+SPECIAL_TOKENS = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "pad_token": "<|pad|>"}  # ids 0, 1 and 2
+# Each branch adds little to the residual stream, so that rounding does not grow from layer to layer and two servers'
+# log-probabilities can be compared.
+ATTENTION_GAIN, MLP_GAIN = 0.5, 0.2
+LOGIT_SPREAD = 2
+
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+_COMMON = {
+    "torch_dtype": "bfloat16",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 256,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "num_nextn_predict_layers": 0,
+}
+# Put over a config, these sizes make a model that a CPU runs in a moment.
+TINY = {
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 128,
+    "index_n_heads": 32,
+    "index_topk": 64,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+}
+
+
+def v32_share(layers: int = 20) -> Config:
+    """DeepSeek-V3.2. Twenty layers are a third of its depth, and 28 GB."""
+    return _COMMON | {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "model_type": "deepseek_v32",
+        "num_hidden_layers": layers,
+        "vocab_size": 16256,  # an eighth, rounded up to whole blocks
+        "hidden_size": 7168,
+        "intermediate_size": 2304,
+        "rms_norm_eps": 1e-6,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "q_lora_rank": 1536,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "index_n_heads": 64,
+        "n_group": 8,
+        "topk_group": 4,
+        "max_position_embeddings": 163840,
+        "rope_theta": 10000,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 40,
+            "original_max_position_embeddings": 4096,
+            "beta_fast": 32,
+            "beta_slow": 1,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+        "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
+    }
+
+
+def glm52_share(layers: int = 20) -> Config:
+    """GLM-5.2. From its last dense layer on, one layer in four has an indexer, and the next three reuse its picks."""
+    every = 4
+    return _COMMON | {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": layers,
+        "vocab_size": 19456,  # an eighth, rounded up to whole blocks
+        "hidden_size": 6144,
+        "intermediate_size": 1536,
+        "rms_norm_eps": 1e-5,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
+        "q_lora_rank": 2048,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "index_n_heads": 32,
+        "index_topk_freq": every,
+        "index_skip_topk_offset": 1,
+        "indexer_types": ["shared" if layer % every else "full" for layer in range(layers)],
+        "indexer_rope_interleave": True,
+        "moe_router_dtype": "float32",
+        "n_group": 1,
+        "topk_group": 1,
+        "max_position_embeddings": 1048576,
+        "rope_interleave": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 8000000},
+        "quantization_config": _FP8,
+    }
+
+
+SHARES = {"v32": v32_share, "glm52": glm52_share}
+
+
+class _Shard:
+    """One file's tensors. They are drawn on the generator's device, and kept on the host."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.generator = generator
+        self.tensors: dict[str, torch.Tensor] = {}
+
+    def _noise(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.generator.device)
+
+    def plain(
+        self, name: str, *shape: int, spread: float, mean: float = 0, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
+        self.tensors[name] = (self._noise(*shape) * spread + mean).to(dtype).cpu()
+
+    def norm(self, name: str, size: int, dtype: torch.dtype = torch.bfloat16) -> None:
+        self.plain(f"{name}.weight", size, spread=0.05, mean=1, dtype=dtype)
+
+    def fp8(self, name: str, rows: int, columns: int, gain: float = 1) -> None:
+        """Its outputs are about `gain` times as large as its inputs. The scale is a power of two, as ue8m0 asks."""
+        values = self._noise(rows, columns).mul_(FP8_SPREAD).clamp_(-FP8_MAX, FP8_MAX)
+        scale = 2.0 ** round(math.log2(gain / math.sqrt(columns) / FP8_SPREAD))
+        self.tensors[f"{name}.weight"] = values.to(torch.float8_e4m3fn).cpu()
+        self.tensors[f"{name}.weight_scale_inv"] = torch.full((ceil_div(rows, BLOCK), ceil_div(columns, BLOCK)), scale)
+
+    def mlp(self, name: str, hidden: int, width: int) -> None:
+        self.fp8(f"{name}.gate_proj", width, hidden)
+        self.fp8(f"{name}.up_proj", width, hidden)
+        self.fp8(f"{name}.down_proj", hidden, width, MLP_GAIN)
+
+
+def _add_attention(shard: _Shard, name: str, config: Config) -> None:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    q_rank, latent = config["q_lora_rank"], config["kv_lora_rank"]
+    nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    shard.fp8(f"{name}.q_a_proj", q_rank, hidden)
+    shard.norm(f"{name}.q_a_layernorm", q_rank)
+    shard.fp8(f"{name}.q_b_proj", heads * (nope + rope), q_rank)
+    shard.fp8(f"{name}.kv_a_proj_with_mqa", latent + rope, hidden)
+    shard.norm(f"{name}.kv_a_layernorm", latent)
+    shard.fp8(f"{name}.kv_b_proj", heads * (nope + value), latent)
+    shard.fp8(f"{name}.o_proj", hidden, heads * value, ATTENTION_GAIN)
+
+
+def _add_indexer(shard: _Shard, name: str, config: Config) -> None:
+    hidden, heads, width = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
+    shard.fp8(f"{name}.wq_b", heads * width, config["q_lora_rank"])
+    shard.fp8(f"{name}.wk", width, hidden)
+    shard.norm(f"{name}.k_norm", width, torch.float32)
+    shard.plain(f"{name}.k_norm.bias", width, spread=0.05, dtype=torch.float32)
+    shard.plain(f"{name}.weights_proj.weight", heads, hidden, spread=hidden**-0.5)
+
+
+def _add_experts(shard: _Shard, name: str, config: Config) -> None:
+    hidden, experts, width = config["hidden_size"], config["n_routed_experts"], config["moe_intermediate_size"]
+    shard.plain(f"{name}.gate.weight", experts, hidden, spread=hidden**-0.5)
+    # A small bias keeps the routing even.
+    shard.plain(f"{name}.gate.e_score_correction_bias", experts, spread=0.002, dtype=torch.float32)
+    shard.mlp(f"{name}.shared_experts", hidden, width * config["n_shared_experts"])
+    for expert in range(experts):
+        shard.mlp(f"{name}.experts.{expert}", hidden, width)
+
+
+def _add_layer(shard: _Shard, layer: int, config: Config) -> None:
+    name, hidden = f"model.layers.{layer}", config["hidden_size"]
+    shard.norm(f"{name}.input_layernorm", hidden)
+    _add_attention(shard, f"{name}.self_attn", config)
+    if "indexer_types" not in config or config["indexer_types"][layer] == "full":
+        _add_indexer(shard, f"{name}.self_attn.indexer", config)
+    shard.norm(f"{name}.post_attention_layernorm", hidden)
+    if layer < config["first_k_dense_replace"]:
+        shard.mlp(f"{name}.mlp", hidden, config["intermediate_size"])
+    else:
+        _add_experts(shard, f"{name}.mlp", config)
+
+
+def _add_ends(shard: _Shard, config: Config) -> None:
+    vocabulary, hidden = config["vocab_size"], config["hidden_size"]
+    shard.plain("model.embed_tokens.weight", vocabulary, hidden, spread=1)
+    shard.norm("model.norm", hidden)
+    shard.plain("lm_head.weight", vocabulary, hidden, spread=LOGIT_SPREAD * hidden**-0.5)
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    """Byte-level, as grammars need: the special tokens, every byte, and then runs of letters, shortest first."""
+    tokens = [*SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    letters, space = string.ascii_lowercase, "Ġ"
+    runs = itertools.chain.from_iterable(
+        itertools.product(space + letters, *[letters] * further) for further in itertools.count(1)
+    )
+    words = ["".join(run) for run in itertools.islice(runs, size - len(tokens))]
+    vocabulary = {token: number for number, token in enumerate(tokens + words)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[(word[:-1], word[-1]) for word in words]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(SPECIAL_TOKENS.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"} | SPECIAL_TOKENS
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_share(config: Config, folder: Path, seed: int = 0) -> Path:
+    """A file for each layer, so that memory holds one at a time. A GPU draws the weights, if there is one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(seed)
+    layers = config["num_hidden_layers"]
+    files: dict[str, str] = {}
+    for number in range(layers + 1):
+        shard = _Shard(generator)
+        if number < layers:
+            _add_layer(shard, number, config)
+        else:
+            _add_ends(shard, config)
+        file = f"model-{number + 1:05}-of-{layers + 1:05}.safetensors"
+        save_file(shard.tensors, folder / file, metadata={"format": "pt"})
+        files |= dict.fromkeys(shard.tensors, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    _write_tokenizer(folder, config["vocab_size"])
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    return folder
