@@ -13,23 +13,23 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from baton_kernels.batch import Batch, Span
-from baton_kernels.layout import PAGE_SIZE, LayerCache
+from baton_kernels.layout import PAGE_SIZE
 from baton_kernels.sampling.choose import choose_sampler
 from baton_kernels.sampling.interface import Draw
 from baton_kernels.spec import Limits
 from baton_kernels.workspace import Workspace
 from baton_runtime.errors import StartupError
 from baton_workers.cache.keys import pages_for
+from baton_workers.cache.pools import PageRun
 from baton_workers.engine.sizing import GPU
-from baton_workers.models.config import ModelConfig
-from baton_workers.models.loader import LoadOptions, cache_layout, load_model
-from baton_workers.models.model import Transformer
-from benchmarks.roofline import decode_floor_us, prefill_floor_us
+from baton_workers.models.families import read_family
+from baton_workers.models.interface import Family, LoadOptions, Placement
+from baton_workers.runner.tables import PageTables
+from benchmarks.roofline import chosen_experts, decode_floor_us, prefill_floor_us
 from testkit.configs import slice_config
 
 DECODE_STEPS = 48
@@ -43,22 +43,19 @@ Figures = dict[str, Any]
 class BareModel:
     """A model over a cache of its own. The prompt has the first pages, and the decoded sequences the others."""
 
-    def __init__(self, config: ModelConfig, batch: int, context: int, prompt: int, backend: str) -> None:
+    def __init__(self, family: Family, batch: int, context: int, prompt: int, backend: str) -> None:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.config, self.batch, self.context, self.prompt, self.device = config, batch, context, prompt, device
-        self.layout = cache_layout(config, "fp8", torch.bfloat16 if device.type == "cuda" else torch.float32, device)
+        self.family, self.batch, self.context, self.prompt, self.device = family, batch, context, prompt, device
+        self.placement = Placement(device, torch.bfloat16 if device.type == "cuda" else torch.float32, "fp8")
         self.limits = Limits(GPU.prompt_tokens, batch, max(prompt, context + DECODE_STEPS), LOGITS_BYTES)
         workspace = Workspace(device)
-        model = load_model(config, None, LoadOptions(device, self.layout, self.limits, workspace, backend, backend))
-        assert isinstance(model, Transformer)
+        model = family.load(None, LoadOptions(self.placement, self.limits, workspace, backend, backend))
         workspace.lock()
         self.model, self.sampler = model, choose_sampler(device)
         self.prompt_pages, self.sequence_pages = pages_for(prompt), pages_for(context + DECODE_STEPS)
-        shape = (self.prompt_pages + batch * self.sequence_pages, config.layers, PAGE_SIZE)
-        self.pools = [
-            torch.zeros(*shape, row, dtype=torch.uint8, device=device)
-            for row in (self.layout.latent_row_bytes, self.layout.index_row_bytes)
-        ]
+        pages = self.prompt_pages + batch * self.sequence_pages
+        self.declared = family.pools(self.placement)
+        self.pools = [torch.zeros(pages, pool.page_bytes, dtype=torch.uint8, device=device) for pool in self.declared]
 
     def prefill(self, profile: bool = False) -> Figures:
         tokens, positions = self._random_tokens(self.prompt), self._range(self.prompt)
@@ -77,7 +74,7 @@ class BareModel:
         if profile:
             _print_profile("prefill", run)
         return {
-            "prefill_roofline": prefill_floor_us(self.config, self.layout, self.prompt) / 1e6 / seconds,
+            "prefill_roofline": prefill_floor_us(self.family, self.placement, self.prompt) / 1e6 / seconds,
             "prefill_ms": seconds * 1e3,
             "prefill_tokens_per_second": self.prompt / seconds,
         }
@@ -90,15 +87,15 @@ class BareModel:
         caches = self._caches(self.prompt_pages + pages.view(self.batch, -1))
         tokens, sequences = self._random_tokens(self.batch), self._range(self.batch)
         positions = torch.full_like(sequences, self.context)
-        draw, dense = self._draw(positions), self.model.ctx.dense
+        draw = self._draw(positions)
 
         def step() -> torch.Tensor:
             """Returns the experts that each layer's tokens chose."""
-            with mock.patch.object(dense, "experts", wraps=dense.experts) as experts:
+            with chosen_experts(self.model) as chosen:
                 hidden = self.model.forward(tokens, Batch(positions, sequences, self.limits.context), caches)
             tokens.copy_(self.sampler(self.model.logits(hidden), draw))
             positions.add_(1)
-            return torch.stack([call.args[1] for call in experts.mock_calls]) if experts.called else tokens[:0]
+            return torch.stack(chosen) if chosen else tokens[:0]
 
         replay = _captured(step) if self.device.type == "cuda" else step
         if profile:
@@ -107,7 +104,7 @@ class BareModel:
         choices: list[torch.Tensor] = []
         seconds = self._seconds(lambda: choices.extend(replay() for _ in range(DECODE_STEPS))) / DECODE_STEPS
         used = statistics.fmean([len(layer.unique()) for layer in torch.cat(choices).cpu()] or [0])
-        floor = decode_floor_us(self.config, self.layout, self.batch, self.context, used)
+        floor = decode_floor_us(self.family, self.placement, self.batch, self.context, used)
         return {
             "decode_roofline": floor / 1e6 / seconds,
             "decode_ms": seconds * 1e3,
@@ -119,18 +116,17 @@ class BareModel:
         return torch.arange(count, dtype=torch.int32, device=self.device)
 
     def _random_tokens(self, count: int) -> torch.Tensor:
-        return torch.randint(self.config.vocab_size, (count,), dtype=torch.int32, device=self.device)
+        return torch.randint(self.family.vocab_size, (count,), dtype=torch.int32, device=self.device)
 
     def _draw(self, positions: torch.Tensor) -> Draw:
         """Plain sampling at temperature 1, with a seed for each row."""
         ones = torch.ones(len(positions), device=self.device)
         return Draw(ones, torch.zeros_like(positions), ones, ones * 0, self._range(len(ones)).long(), positions)
 
-    def _caches(self, pages: torch.Tensor) -> list[LayerCache]:
-        latents, keys = (pool.flatten(0, 1) for pool in self.pools)
-        padded = torch.nn.functional.pad(pages, (0, pages_for(self.limits.context) - pages.shape[1]), value=-1)
-        tables = [(padded * self.config.layers + layer).clamp(min=-1) for layer in range(self.config.layers)]
-        return [LayerCache(self.layout, latents, table, keys.flatten(1), table) for table in tables]
+    def _caches(self, pages: torch.Tensor) -> PageTables:
+        tables = PageTables(self.declared, self.pools, len(pages), self.limits.context)
+        tables.add([(row, [PageRun(0, run)] * len(self.pools)) for row, run in enumerate(pages.tolist())])
+        return tables
 
     def _seconds(self, run: Callable[[], object]) -> float:
         wait = torch.get_device_module(self.device).synchronize
@@ -165,7 +161,7 @@ def _print_profile(title: str, run: Callable[[], object]) -> None:
 
 @torch.inference_mode()
 def measure(
-    config: ModelConfig,
+    family: Family,
     batch: int = 32,
     context: int = 8192,
     prompt: int = 32768,
@@ -173,7 +169,7 @@ def measure(
     profile: bool = False,
 ) -> Figures:
     torch.manual_seed(0)
-    bare = BareModel(config, batch, context, prompt, backend)
+    bare = BareModel(family, batch, context, prompt, backend)
     return bare.prefill(profile) | bare.decode(profile) | {"backends": bare.model.backends}
 
 
@@ -195,8 +191,8 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(slice_config(args.layers)))
-            config = ModelConfig.read(args.model or Path(folder))
-        figures = measure(config, args.batch, args.context, args.prefill_tokens, args.backend, args.profile)
+            family = read_family(args.model or Path(folder))
+        figures = measure(family, args.batch, args.context, args.prefill_tokens, args.backend, args.profile)
     except StartupError as error:
         parser.error(str(error))
     print(text := json.dumps(figures, indent=1))

@@ -2,7 +2,9 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -22,7 +24,7 @@ CORPUS = (
     "Pages of keys and values are written once and read many times while tokens stream back to the client."
 )
 
-_BASE = {
+_BASE: dict[str, Any] = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -58,7 +60,7 @@ _V2 = {
     "routed_scaling_factor": 2.0,
     "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
 }
-KINDS = {
+KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "v32": ("deepseek_v32", _SPARSE),
     "glm": ("glm_moe_dsa", _GLM),
     "glm52": ("glm_moe_dsa", _GLM | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "shared", "full"]}),
@@ -71,7 +73,7 @@ KINDS = {
 }
 
 
-def make_checkpoint(kind, folder, seed=0, **overrides):
+def make_checkpoint(kind: str, folder: Path | str, seed: int = 0, **overrides: Any) -> Path:
     """Write a float32 model of one of `KINDS` and its tokenizer. `overrides` are fields of its config."""
     import transformers
 
@@ -93,7 +95,7 @@ def make_checkpoint(kind, folder, seed=0, **overrides):
     return folder
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder: Path) -> None:
     """A byte-level BPE of exactly `VOCABULARY` tokens, with a ChatML template."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -115,22 +117,28 @@ def write_tokenizer(folder):
 
 
 @functools.cache
-def _oracle(folder):
+def _oracle(folder: str) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
     # Newer versions fetch kernels from the hub unless told not to. The oracle is the plain torch code.
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).eval()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
+    if model.config.model_type == "glm_moe_dsa":
+        # transformers fixes these two at 1e-6. Z.ai's training code, vLLM and SGLang take the config's epsilon.
+        for layer in model.model.layers:
+            for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
+                norm.variance_epsilon = model.config.rms_norm_eps
+    return model.eval()
 
 
 @torch.no_grad()
-def reference_logits(folder, token_ids):
+def reference_logits(folder: Path | str, token_ids: Sequence[int]) -> torch.Tensor:
     """transformers' float32 logits [tokens, vocabulary]."""
     return _oracle(str(folder))(torch.tensor([list(token_ids)]), use_cache=False).logits[0]
 
 
 @torch.no_grad()
-def greedy(folder, prompt_ids, count):
+def greedy(folder: Path | str, prompt_ids: Sequence[int], count: int) -> list[int]:
     """transformers' next `count` greedy tokens. It does not stop at an end-of-sequence token."""
     model, prompt = _oracle(str(folder)), torch.tensor([list(prompt_ids)])
     model.generation_config.eos_token_id = None

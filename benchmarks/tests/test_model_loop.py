@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from baton_workers.models.config import ModelConfig
-from baton_workers.models.loader import cache_layout
+from baton_workers.models.families import read_family
+from baton_workers.models.interface import Placement
 from benchmarks import model_loop
 from benchmarks.roofline import decode_floor_us, prefill_floor_us
 from testkit.configs import slice_config
@@ -12,29 +12,29 @@ from testkit.configs import slice_config
 
 def read_slice(folder, **changes):
     (folder / "config.json").write_text(json.dumps(slice_config() | changes))
-    return ModelConfig.read(folder)
+    return read_family(folder)
 
 
 def test_the_slices_floors_match_a_count_by_hand(tmp_path):
-    config = read_slice(tmp_path)
-    layout = cache_layout(config, "fp8", torch.bfloat16, torch.device("cpu"))
+    family = read_slice(tmp_path)
+    placement = Placement(torch.device("cpu"), torch.bfloat16, "fp8")
     expert, routers = 3 * 7168 * 2048, 2 * 256 * 7168
     fp8 = 7168 * (1536 + 576 + 128) + 1536 * (24576 + 8192) + 16384 * 7168
     bf16 = 512 * 32768 + 64 * 7168
 
     weights = 3 * (fp8 + 2 * bf16) + (9 + 2 * 161) * expert + 2 * (routers + 129280 * 7168)
     cache = 3 * 32 * (2048 * 656 + 8192 * 132)
-    assert decode_floor_us(config, layout, 32, 8192, 160) == pytest.approx((weights + cache) / 3e6, rel=1e-3)
+    assert decode_floor_us(family, placement, 32, 8192, 160) == pytest.approx((weights + cache) / 3e6, rel=1e-3)
 
     products = 32768 * (3 * (fp8 + 9 * expert) / 2 + 3 * bf16 + routers)
     attention = 3 * 128 * (2048**2 / 2 * 320 + 30720 * 2048 * 1088)
     indexer = 3 * (32768**2 - 2048**2) / 2 * 64 * 128 / 2
     expected = 2 * (products + attention + indexer) / 798e6
-    assert prefill_floor_us(config, layout, 32768) == pytest.approx(expected, rel=1e-3)
+    assert prefill_floor_us(family, placement, 32768) == pytest.approx(expected, rel=1e-3)
 
 
 def test_decoding_counts_only_the_experts_that_were_chosen(tmp_path, monkeypatch):
     monkeypatch.setattr(model_loop, "DECODE_STEPS", 2)
     widths = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size"], 128)
-    config = read_slice(tmp_path, **widths, num_attention_heads=2, q_lora_rank=128, n_routed_experts=32)
-    assert model_loop.measure(config, batch=1, context=64, prompt=64)["decode_experts_used"] == 8
+    family = read_slice(tmp_path, **widths, num_attention_heads=2, q_lora_rank=128, n_routed_experts=32)
+    assert model_loop.measure(family, batch=1, context=64, prompt=64)["decode_experts_used"] == 8

@@ -123,18 +123,6 @@ def test_rotation_in_place_gives_the_twins_values(ops, name, heads, interleaved)
     assert torch.equal(x, expected)
 
 
-@pytest.mark.parametrize(("layers", "sequences", "blocks"), [(61, 5, 300), (1, 1, 1), (3, 0, 16)])
-def test_block_tables_equal_the_twins(ops, layers, sequences, blocks):
-    def draw(low, high, *shape):
-        return torch.randint(low, high, shape, dtype=torch.int32, device=DEVICE)
-
-    arguments = draw(-1, 9, 7, 320), draw(0, 7, sequences), draw(1, 62, layers, 2), draw(-1, 4, layers, 2)
-    ours, twins = torch.full((2, layers, 2, sequences, blocks + 3), -7, dtype=torch.int32, device=DEVICE)
-    ops.build_tables(*arguments, ours[..., :blocks])
-    TorchCacheOps().build_tables(*arguments, twins[..., :blocks])
-    assert torch.equal(ours, twins)
-
-
 def test_an_empty_batch_changes_nothing(ops):
     cache, empty = make_cache(V32), Batch(integers([]), integers([]), 1)
     rows, keys = (x[:0] for x in make_inputs(V32))

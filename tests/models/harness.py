@@ -1,16 +1,19 @@
 """A model with a cache of its own, driven step by step without the engine."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import torch
 
 from baton_kernels.batch import Batch, Span
-from baton_kernels.layout import PAGE_SIZE, LayerCache
 from baton_kernels.spec import Limits
 from baton_kernels.workspace import Workspace
-from baton_workers.models.config import ModelConfig
-from baton_workers.models.loader import LoadOptions, cache_layout, load_model
-from baton_workers.models.shard import Shard
+from baton_workers.cache.pools import PageRun
+from baton_workers.models.families import read_family
+from baton_workers.models.interface import LoadOptions, Placement
+from baton_workers.models.layers import adapted_attention
+from baton_workers.parallel.groups import Groups
+from baton_workers.runner.tables import PageTables
 from testkit.checkpoints import VOCABULARY
 
 CPU = torch.device("cpu")
@@ -37,49 +40,39 @@ class Harness:
         device=CPU,
         padded=False,
         dummy=False,
-        shard=None,
+        groups=None,
         context=512,
         sequences=4,
         logits_bytes=1 << 16,
     ):
-        self.config = config = ModelConfig.read(folder)
-        self.device = device
-        self.layout = cache_layout(config, kind, dtype, torch.device("cuda") if padded else device, 1.0)
+        self.family, self.device = read_family(folder), device
+        self.placement = Placement(device, dtype, kind, groups=groups or Groups())
         self.limits = Limits(context, sequences, context, logits_bytes)
         workspace = Workspace(device)
-        options = LoadOptions(device, self.layout, self.limits, workspace, "auto", "auto", shard or Shard())
-        self.model = load_model(config, None if dummy else folder, options)
+        with mock.patch.object(adapted_attention, "pads_rows", lambda _: True) if padded else nullcontext():
+            self.layout, self.pools = self.family.layout(self.placement), self.family.pools(self.placement)
+            self.model = self.family.load(
+                None if dummy else folder, LoadOptions(self.placement, self.limits, workspace)
+            )
         workspace.lock()
         self.reset()
 
     def reset(self):
-        layers, indexed, layout = self.config.layers, self.config.indexer_layers, self.layout
-        count = self.limits.sequences * -(-self.limits.context // PAGE_SIZE)
-        shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
-        self.pages = shuffled.view(self.limits.sequences, -1).to(self.device)
-        self.lengths = [0] * self.limits.sequences
-        self.latents, self.keys = (
-            torch.full(shape, NAN_BYTE, dtype=torch.uint8, device=self.device)
-            for shape in (
-                (count * layers, PAGE_SIZE, layout.latent_row_bytes),
-                (count * sum(indexed), PAGE_SIZE * layout.index_row_bytes),
-            )
-        )
-
-    def caches(self):
-        starts = torch.arange(self.pages.shape[1]) * PAGE_SIZE
-        unused = (starts >= torch.tensor(self.lengths)[:, None]).to(self.device)
-        layers, indexed = self.config.layers, self.config.indexer_layers
-        return [
-            LayerCache(
-                self.layout,
-                self.latents,
-                (self.pages * layers + layer).masked_fill(unused, -1),
-                self.keys,
-                (self.pages * sum(indexed) + sum(indexed[:layer])).masked_fill(unused | (not indexed[layer]), -1),
-            )
-            for layer in range(layers)
+        sequences, context = self.limits.sequences, self.limits.context
+        count = sequences * self.pools[0].pages_for(context)
+        self.pages = torch.randperm(count, generator=torch.Generator().manual_seed(0)).view(sequences, -1)
+        self.lengths = [0] * sequences
+        self.memory = [
+            torch.full((count * pool.page_bytes,), NAN_BYTE, dtype=torch.uint8, device=self.device)
+            for pool in self.pools
         ]
+        self.cache = PageTables(self.pools, self.memory, sequences, context)
+
+    def _give_pages(self):
+        """Only those that a sequence has reached, so that the rest of its table is -1."""
+        for sequence, length in enumerate(self.lengths):
+            runs = [PageRun(0, self.pages[sequence, : pool.pages_for(length)].tolist()) for pool in self.pools]
+            self.cache.add([(sequence, runs)])
 
     @torch.inference_mode()
     def hidden(self, decode=(), prefill=(), padding=0):
@@ -99,7 +92,8 @@ class Harness:
         tokens, positions, sequences = (
             torch.tensor(column, dtype=torch.int32, device=self.device) for column in zip(*rows, strict=True)
         )
-        hidden = self.model.forward(tokens, Batch(positions, sequences, max(self.lengths), tuple(spans)), self.caches())
+        self._give_pages()
+        hidden = self.model.forward(tokens, Batch(positions, sequences, max(self.lengths), tuple(spans)), self.cache)
         assert hidden.isfinite().all()
         return hidden[positions >= 0]
 

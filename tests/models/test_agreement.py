@@ -93,6 +93,13 @@ def test_config_variants_equal_transformers(checkpoint, kind, fields):
     assert_same(Harness(folder).run(TOKENS, CHUNKS), reference_logits(folder, TOKENS))
 
 
+@pytest.mark.parametrize("kind", ["glm", "v32"])
+def test_only_glms_latent_norms_take_the_configs_epsilon(checkpoint, kind):
+    """With an epsilon so large that 1e-6 in the wrong norm, the indexer's included, is plain in the logits."""
+    folder = checkpoint(kind, rms_norm_eps=0.5)
+    assert_same(Harness(folder).run(TOKENS, CHUNKS), reference_logits(folder, TOKENS))
+
+
 def test_the_published_spelling_of_a_config_means_the_same(checkpoint, tmp_path):
     rope = json.loads((checkpoint("v32") / "config.json").read_text())["rope_parameters"]
     theta, rope["type"] = rope.pop("rope_theta"), rope.pop("rope_type")

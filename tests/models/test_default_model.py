@@ -4,7 +4,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from baton_workers.models.checkpoint import fetch
+from baton_workers.models.loading.checkpoint import fetch
 from testkit.checkpoints import CORPUS, reference_logits
 from tests.models.harness import Harness
 

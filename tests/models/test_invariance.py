@@ -13,7 +13,7 @@ TOKENS = random_tokens(300)
 def stored(harness):
     """The bytes of sequence 0."""
     count = harness.pages.numel()
-    return [pool.view(count, -1)[harness.pages[0]] for pool in (harness.latents, harness.keys)]
+    return [pool.view(count, -1)[harness.pages[0]] for pool in harness.memory]
 
 
 @pytest.mark.parametrize(

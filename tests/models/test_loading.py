@@ -9,14 +9,13 @@ import torch
 
 from baton_kernels.spec import Limits
 from baton_runtime.errors import StartupError
-from baton_workers.models.checkpoint import fetch, identity
-from baton_workers.models.config import ModelConfig
-from baton_workers.models.loader import activation_bytes, cache_layout, weight_bytes
-from baton_workers.models.manifest import manifest
-from baton_workers.models.rope import softmax_gain
-from baton_workers.models.shard import Shard
+from baton_workers.models.families import read_family
+from baton_workers.models.interface import Placement
+from baton_workers.models.layers.rope import softmax_gain
+from baton_workers.models.loading.checkpoint import fetch, identity
+from baton_workers.parallel.groups import Groups
 from tests.models.files import FP8_CONFIG, copy_with, edit_tensors
-from tests.models.harness import CPU, Harness, random_tokens
+from tests.models.harness import Harness, random_tokens
 
 CUDA = torch.device("cuda")
 KEY = "model.layers.1.self_attn.indexer.wk.weight"
@@ -28,7 +27,11 @@ def published(model_type, folder, **fields):
 
     config = transformers.AutoConfig.for_model(model_type).to_dict() | {"quantization_config": FP8_CONFIG} | fields
     (folder / "config.json").write_text(json.dumps(config))
-    return ModelConfig.read(folder)
+    return read_family(folder)
+
+
+def on_gpus(ranks, rank=0):
+    return Placement(CUDA, torch.bfloat16, "fp8", groups=Groups.tensor_parallel(rank, ranks))
 
 
 def refusal(call, *arguments):
@@ -40,24 +43,35 @@ def refusal(call, *arguments):
 
 def test_deepseek_v32_has_its_published_sizes(tmp_path):
     yarn = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1, "mscale_all_dim": 1}
-    config = published("deepseek_v32", tmp_path, rope_scaling=yarn)
-    layout = cache_layout(config, "fp8", torch.bfloat16, CUDA)
-    assert config.layers * (layout.latent_row_bytes + layout.index_row_bytes) == 48_068
-    assert 192**-0.5 * softmax_gain(config.rope) == pytest.approx(0.135234, abs=1e-6)
-    assert sum(math.prod(entry.shape) for entry in manifest(config, Shard()).values()) == pytest.approx(672e9, rel=2e-3)
-    assert 672e9 / 8 < weight_bytes(config, torch.bfloat16, CUDA, 8) < 88e9
+    family = published("deepseek_v32", tmp_path, rope_scaling=yarn)
+    assert sum(len(pool.layers) * pool.row_bytes for pool in family.pools(on_gpus(1))) == 48_068
+    assert 192**-0.5 * softmax_gain(family.attention.rope) == pytest.approx(0.135234, abs=1e-6)
+    assert sum(math.prod(entry.shape) for entry in family.manifest(Groups()).values()) == pytest.approx(672e9, rel=2e-3)
+    assert 672e9 / 8 < family.weight_bytes(on_gpus(8)) < 88e9
 
 
 def test_glm_52_runs_an_indexer_in_21_of_78_layers(tmp_path):
-    config = published("glm_moe_dsa", tmp_path, indexer_types=None, index_topk_freq=4, index_skip_topk_offset=3)
-    assert (sum(config.indexer_layers), config.layers) == (21, 78)
-    assert config.indexer_layers[:7] == (True, True, True, False, False, False, True)
+    family = published("glm_moe_dsa", tmp_path, indexer_types=None, index_topk_freq=4, index_skip_topk_offset=3)
+    latents, keys = family.pools(on_gpus(1))
+    assert (len(keys.layers), len(latents.layers)) == (21, 78)
+    assert family.config.indexer_layers[:7] == (True, True, True, False, False, False, True)
+
+
+@pytest.mark.parametrize("kind", ["v3", "v2"])
+def test_a_model_without_an_indexer_declares_no_pool_of_keys(checkpoint, kind):
+    assert [pool.name for pool in read_family(checkpoint(kind)).pools(on_gpus(1))] == ["latents"]
+
+
+def test_ranks_with_unequal_shares_arrive_at_the_same_costs(checkpoint):
+    family, limits = read_family(checkpoint("v32")), Limits(64, 4, 512, 1 << 20)
+    ranks = [on_gpus(3, rank) for rank in range(3)]
+    assert len({(family.weight_bytes(rank), family.step_bytes(rank, limits)) for rank in ranks}) == 1
 
 
 def test_end_tokens_come_from_both_configs(checkpoint, tmp_path):
     folder = copy_with(checkpoint("glm"), tmp_path, eos_token_id=[7, 2])
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 9]}')
-    assert ModelConfig.read(folder).eos_token_ids == (7, 2, 9)
+    assert read_family(folder).config.eos_token_ids == (7, 2, 9)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +82,13 @@ def test_end_tokens_come_from_both_configs(checkpoint, tmp_path):
         ("v32", {"hidden_size": "wide"}, "hidden_size must be a positive integer, not 'wide'"),
         ("v32", {"num_attention_heads": 0}, "num_attention_heads must be a positive integer"),
         ("v32", {"rms_norm_eps": float("nan")}, "rms_norm_eps must be a positive number"),
+        ("v32", {"model_type": ["llama"]}, "model_type ['llama'] is not supported"),
+        ("v32", {"vocab_size": True}, "vocab_size must be a positive integer, not True"),
+        ("v32", {"q_lora_rank": None}, "q_lora_rank is missing"),
+        ("v32", {"moe_intermediate_size": None}, "moe_intermediate_size is missing"),
+        ("v32", {"mlp_layer_types": 3}, "mlp_layer_types must be a list, not 3"),
+        ("v32", {"rope_scaling": "yarn"}, "rope_scaling must be an object, not 'yarn'"),
+        ("v32", {"rope_scaling": {"type": "yarn"}}, "factor is missing"),
         ("v32", {"n_group": 3}, "do not fit together"),
         ("v32", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ("v32", {"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported"),
@@ -81,14 +102,14 @@ def test_end_tokens_come_from_both_configs(checkpoint, tmp_path):
     ],
 )
 def test_a_bad_config_is_refused_in_one_line(checkpoint, tmp_path, kind, fields, words):
-    assert words in refusal(ModelConfig.read, copy_with(checkpoint(kind), tmp_path, **fields))
+    assert words in refusal(read_family, copy_with(checkpoint(kind), tmp_path, **fields))
 
 
 @pytest.mark.parametrize("content", [None, b"{", b"[]", b"\xff\xfe\x00"])
 def test_an_unreadable_config_is_named(tmp_path, content):
     if content:
         (tmp_path / "config.json").write_bytes(content)
-    assert "config.json" in refusal(ModelConfig.read, tmp_path)
+    assert "config.json" in refusal(read_family, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +174,7 @@ def held_bytes(thing, seen):
         fresh = storage.data_ptr() not in seen
         seen.add(storage.data_ptr())
         return storage.nbytes() * fresh
-    if type(thing).__module__ == "baton_workers.models.model":
+    if type(thing).__module__.startswith("baton_workers.models.layers."):
         thing = list(vars(thing).values())
     return sum(held_bytes(part, seen) for part in thing) if isinstance(thing, list | tuple) else 0
 
@@ -162,16 +183,13 @@ def held_bytes(thing, seen):
 def test_weight_bytes_bounds_what_the_model_holds(checkpoint, fp8_checkpoint, tmp_path, kind):
     folder = copy_with(fp8_checkpoint[0] if kind == "fp8" else checkpoint(kind), tmp_path, max_position_embeddings=512)
     harness = Harness(folder, dtype=torch.bfloat16)
-    ctx = vars(harness.model).pop("ctx")
-    for layer in harness.model.layers:
-        del layer.attention.ctx
     held = held_bytes(harness.model, set())
-    assert held <= weight_bytes(ctx.config, torch.bfloat16, CPU, 1) <= held * (2 if kind == "fp8" else 1.05)
+    assert held <= harness.family.weight_bytes(harness.placement) <= held * (2 if kind == "fp8" else 1.05)
 
 
 def test_activation_bytes_covers_the_absorbed_queries_and_shrinks_with_ranks(tmp_path):
-    config, limits = published("deepseek_v32", tmp_path), Limits(8192, 64, 131072, 1 << 29)
-    one, eight = (activation_bytes(config, torch.bfloat16, limits, ranks) for ranks in (1, 8))
+    family, limits = published("deepseek_v32", tmp_path), Limits(8192, 64, 131072, 1 << 29)
+    one, eight = (family.activation_bytes(on_gpus(ranks), limits) for ranks in (1, 8))
     assert 8192 * 128 * (192 + 576 + 512) * 2 < one < 10e9
     assert eight < one
 
@@ -183,4 +201,4 @@ def test_activation_bytes_bounds_a_full_step(checkpoint, kind):
         harness.hidden(prefill=[(0, random_tokens(2100))])
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-    assert 1 << 20 < peak < activation_bytes(harness.config, torch.float32, harness.limits, 1, CPU)
+    assert 1 << 20 < peak < harness.family.activation_bytes(harness.placement, harness.limits)

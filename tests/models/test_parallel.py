@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 
 from baton_runtime.errors import StartupError
-from baton_workers.models.config import ModelConfig
-from baton_workers.models.manifest import manifest
-from baton_workers.models.shard import Shard
+from baton_workers.models.families import read_family
+from baton_workers.parallel.groups import Group, Groups
 from testkit.checkpoints import TOP_K
 from tests.models.files import copy_with
 from tests.models.harness import Harness, random_tokens
@@ -22,8 +21,11 @@ def run_rank(rank, size, cases, scratch):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{scratch}/store", timeout, world_size=size, rank=rank)
-    shard = Shard(rank, size)
-    logits = [Harness(folder, padded=padded, shard=shard).run(TOKENS, CHUNKS) for folder, padded in cases]
+    everyone = Group(rank, size)
+    splits = {"all": Groups(everyone, everyone), "experts": Groups(experts=everyone), "others": Groups(tensor=everyone)}
+    logits = [
+        Harness(folder, padded=padded, groups=splits[split]).run(TOKENS, CHUNKS) for folder, padded, split in cases
+    ]
     torch.save(logits, scratch / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -35,18 +37,22 @@ def test_ranks_together_equal_one(checkpoint, fp8_checkpoint, tmp_path, size):
     folders = [checkpoint("v32"), checkpoint("v2", vocab_size=385), adapted]
     if size == 2:
         folders += [checkpoint("glm"), checkpoint("glm52"), fp8_checkpoint[0]]
-    cases = [(folder, False) for folder in folders] + [(adapted, True)]
+    cases = [(folder, False, "all") for folder in folders] + [(adapted, True, "all")]
+    cases += [(checkpoint("v32"), False, split) for split in ("experts", "others")]
     torch.multiprocessing.spawn(run_rank, (size, cases, tmp_path), nprocs=size)
 
     first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(size))
-    for (folder, _), logits in zip(cases, first, strict=True):
+    for (folder, *_), logits in zip(cases, first, strict=True):
         torch.testing.assert_close(logits, Harness(folder).run(TOKENS, CHUNKS), atol=1e-4, rtol=0)
     assert all(all(map(torch.equal, first, other)) for other in others)
 
 
+def manifest(folder, rank=0, size=1):
+    return read_family(folder).manifest(Groups.tensor_parallel(rank, size))
+
+
 def test_a_rank_reads_only_its_share(checkpoint):
-    config = ModelConfig.read(checkpoint("v32"))
-    whole, *halves = (manifest(config, shard) for shard in (Shard(), Shard(0, 2), Shard(1, 2)))
+    whole, *halves = (manifest(checkpoint("v32"), rank, size) for rank, size in ((0, 1), (0, 2), (1, 2)))
     for name, entry in whole.items():
         held = sum(half[name].held_values for half in halves)
         replicated = any(word in name for word in ("norm", "indexer", "_a_proj", "mlp.gate."))
@@ -55,8 +61,8 @@ def test_a_rank_reads_only_its_share(checkpoint):
 
 def test_sizes_that_cannot_be_split_are_refused_with_the_reason(checkpoint, fp8_checkpoint, tmp_path):
     with pytest.raises(StartupError, match="5 is more than the model's 4 attention heads"):
-        manifest(ModelConfig.read(checkpoint("v32")), Shard(0, 5))
+        manifest(checkpoint("v32"), size=5)
     with pytest.raises(StartupError, match=r"more than the model's 2 fp8 blocks in mlp\.shared_experts"):
-        manifest(ModelConfig.read(fp8_checkpoint[0]), Shard(0, 3))
+        manifest(fp8_checkpoint[0], size=3)
     with pytest.raises(StartupError, match=r"cut \S+o_proj\.weight inside its fp8 blocks"):
-        manifest(ModelConfig.read(copy_with(fp8_checkpoint[0], tmp_path, v_head_dim=48)), Shard(0, 2))
+        manifest(copy_with(fp8_checkpoint[0], tmp_path, v_head_dim=48), size=2)

@@ -12,7 +12,7 @@ from baton_kernels.indexer.reference import TorchIndexer
 from baton_kernels.layout import CacheLayout, LayerCache
 from baton_kernels.spec import AttentionSpec, Limits
 from baton_kernels.workspace import Workspace
-from baton_workers.models.routes import split
+from baton_workers.models.layers.routes import split
 from tests.models.harness import CPU, NAN_BYTE
 
 FP8 = torch.float8_e4m3fn

@@ -36,7 +36,7 @@ def main() -> None:
     from baton_workers.api.app import serve
     from baton_workers.engine import ranks, startup
     from baton_workers.engine.loop import ModelLoop
-    from baton_workers.models import checkpoint
+    from baton_workers.models.loading import checkpoint
 
     ranks.use_device(given, 0)
     folder = checkpoint.fetch(given.model, weights=given.load_format != "dummy")

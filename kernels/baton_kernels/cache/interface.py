@@ -1,4 +1,4 @@
-"""Writing and reading cache rows, and building block tables. One launch each on a GPU."""
+"""Writing and reading cache rows. One launch each on a GPU."""
 
 from typing import NamedTuple, Protocol
 
@@ -39,12 +39,3 @@ class CacheOps(Protocol):
 
     def gather(self, cache: LayerCache, batch: Batch, out: torch.Tensor) -> None:
         """Upconvert the whole context of each span, one after the other, into `out` [sum of contexts, key_dim]."""
-
-    def build_tables(
-        self, pages: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor, offset: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        """out[layer, pool, s, b] = pages[rows[s], b] * scale[layer, pool] + offset[layer, pool], all int32.
-
-        The result is -1 where the page is -1, or where the offset is -1 because the layer has no part in the pool.
-        `out` may have fewer blocks than `pages`.
-        """

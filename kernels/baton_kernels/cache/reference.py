@@ -177,9 +177,3 @@ class TorchCacheOps:
     def gather(self, cache: LayerCache, batch: Batch, out: torch.Tensor) -> None:
         for span, rows in zip(batch.spans, out.split([span.context for span in batch.spans]), strict=True):
             rows.copy_(read_rows(cache, page_slots(cache.latent_table[span.sequence], span.context), out.dtype))
-
-    def build_tables(
-        self, pages: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor, offset: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        base, scale, offset = pages[rows, : out.shape[-1]], scale[..., None, None], offset[..., None, None]
-        torch.addcmul(offset, base, scale, out=out).masked_fill_((base < 0) | (offset < 0), -1)

@@ -177,22 +177,3 @@ def gather(
         present = (position < context) & (place < ROPE)
         key = tl.load(as_type(rows + LATENT + 4 * GROUPS, tl.bfloat16) + place, present)
         tl.store(out + LATENT + place, key.to(out.dtype.element_ty), present)
-
-
-@triton.jit(do_not_specialize=range(15))  # every argument
-def build_tables(
-    pages: tl.tensor, page_stride: int, rows: tl.tensor, scale: tl.tensor, scale_layer: int, scale_pool: int,
-    offset: tl.tensor, offset_layer: int, offset_pool: int, out: tl.tensor, out_layer: int, out_pool: int, out_row: int,
-    layers: int, blocks: int, POOLS: tl.constexpr, LAYERS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Fill BLOCK entries of one sequence's tables in LAYERS layers."""
-    sequence = tl.program_id(0)
-    block = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    layer = tl.program_id(2) * LAYERS + tl.arange(0, LAYERS)[:, None].to(tl.int64)
-    page = tl.load(pages + tl.load(rows + sequence) * page_stride + block, block < blocks)
-    out += layer * out_layer + sequence * out_row + block
-    for pool in tl.static_range(POOLS):
-        times = tl.load(scale + layer * scale_layer + pool * scale_pool, layer < layers)
-        plus = tl.load(offset + layer * offset_layer + pool * offset_pool, layer < layers)
-        entry = tl.where((page < 0) | (plus < 0), -1, page * times + plus)
-        tl.store(out + pool * out_pool, entry, (layer < layers) & (block < blocks))

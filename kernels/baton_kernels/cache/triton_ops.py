@@ -15,7 +15,6 @@ from baton_kernels.layout import CacheLayout, LayerCache
 FLOAT_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 HEAD_BLOCK = 16
 GATHER_ROWS = 16
-TABLE_LAYERS, TABLE_BLOCK = 8, 128
 
 
 def stored_type(layout: CacheLayout) -> tl.dtype:
@@ -106,13 +105,4 @@ class TritonCacheOps:
         kernels.gather[triton.cdiv(max(contexts, default=0), GATHER_ROWS), len(contexts)](
             cache.latents, table, table.stride(0), batch.once(TritonCacheOps.gather, describe), out, out.stride(0),
             BLOCK=GATHER_ROWS, **_latent_format(cache.layout),
-        )  # fmt: skip
-
-    def build_tables(
-        self, pages: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor, offset: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        layers, pools, sequences, blocks = out.shape
-        kernels.build_tables[sequences, triton.cdiv(blocks, TABLE_BLOCK), triton.cdiv(layers, TABLE_LAYERS)](
-            pages, pages.stride(0), rows, scale, *scale.stride(), offset, *offset.stride(), out, *out.stride()[:3],
-            layers, blocks, POOLS=pools, LAYERS=TABLE_LAYERS, BLOCK=TABLE_BLOCK,
         )  # fmt: skip

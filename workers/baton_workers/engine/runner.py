@@ -43,8 +43,7 @@ class ModelRunner:
     @torch.inference_mode()
     def capture_graphs(self) -> None:
         def forward(tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-            sequences = torch.arange(len(rows), dtype=torch.int32, device=self._device)
-            return self._forward(tokens, rows, Batch(positions, sequences, self._sizes.context))
+            return self._forward(tokens, Batch(positions, rows, self._sizes.context))
 
         largest = min(self._sizes.sequences, self._sizes.tokens)
         self._graphs = DecodeGraphs(forward, (0, -1, self._paging.padding_row), largest, self._device)
@@ -70,15 +69,17 @@ class ModelRunner:
         shifts = np.array([chunk.start for chunk in chunks]) - np.cumsum(counts) + counts
         positions = (np.arange(len(tokens)) + shifts[sequences]).astype(np.int32)
         rows = np.array([chunk.row for chunk in chunks], np.int32)
-        spans = tuple(Span(i, count, chunks[i].start + count) for i, count in enumerate(counts) if count > 1)
+        spans = tuple(
+            Span(chunks[i].row, count, chunks[i].start + count) for i, count in enumerate(counts) if count > 1
+        )
         if self._graphs and not spans:
             return self._graphs(tokens, positions, rows)
-        inputs = upload(self._device, tokens, rows, positions, sequences)
-        return self._forward(inputs[0], inputs[1], Batch(inputs[2], inputs[3], int(positions.max()) + 1, spans))
+        inputs = upload(self._device, tokens, positions, rows[sequences])
+        return self._forward(inputs[0], Batch(inputs[1], inputs[2], int(positions.max()) + 1, spans))
 
-    def _forward(self, tokens: torch.Tensor, rows: torch.Tensor, batch: Batch) -> torch.Tensor:
-        tokens = torch.where(tokens == DRAWN, self._drawn[rows[batch.sequences]], tokens)
-        return self._model.forward(tokens, batch, self._paging.caches(rows, batch.max_context))
+    def _forward(self, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
+        tokens = torch.where(tokens == DRAWN, self._drawn[batch.sequences], tokens)
+        return self._model.forward(tokens, batch, self._paging.tables)
 
     def _draw(self, hidden: torch.Tensor, drawers: list[tuple[int, Chunk]]) -> list[torch.Tensor]:
         """The tokens that follow the given rows of `hidden`, then their scores if any chunk wants them."""

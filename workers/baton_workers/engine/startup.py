@@ -10,7 +10,6 @@ from typing import NamedTuple, NoReturn
 import psutil
 import torch
 
-from baton_kernels.layout import PAGE_SIZE, CacheLayout
 from baton_kernels.spec import Limits, UnsupportedError
 from baton_kernels.workspace import Workspace
 from baton_protocol.cluster import PROTOCOL_VERSION, Fingerprint
@@ -22,9 +21,10 @@ from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.engine import sizing
 from baton_workers.engine.paging import Paging
 from baton_workers.engine.runner import ModelRunner
-from baton_workers.models import checkpoint, loader
-from baton_workers.models.config import ModelConfig
-from baton_workers.models.shard import Shard
+from baton_workers.models.families import read_family
+from baton_workers.models.interface import LoadOptions, Placement
+from baton_workers.models.loading import checkpoint
+from baton_workers.parallel.groups import Groups
 
 log = logging.getLogger(__name__)
 
@@ -89,26 +89,24 @@ def _build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Ran
         require_triton()
     device = torch.device("cuda", devices[rank]) if on_gpu else torch.device("cpu")
     dtype = getattr(torch, settings.dtype) if settings.dtype != "auto" else torch.bfloat16 if on_gpu else torch.float32
-    config = ModelConfig.read(folder)
-    layout = loader.cache_layout(config, settings.kv_cache_dtype, dtype, device, settings.kv_cache_scale)
-    page_bytes = (
-        PAGE_SIZE * layout.latent_row_bytes * config.layers,
-        PAGE_SIZE * layout.index_row_bytes * sum(config.indexer_layers),
-    )
+    family, groups = read_family(folder), Groups.tensor_parallel(rank, len(devices))
+    placement = Placement(device, dtype, settings.kv_cache_dtype, settings.kv_cache_scale, groups)
+    pools = family.pools(placement)
+    page_bytes = (pools[0].page_bytes, sum(pool.page_bytes for pool in pools[1:]))
+    row_bytes = (pools[0].row_bytes, sum(pool.row_bytes for pool in pools[1:]))
 
     def limits(sizes: sizing.Sizes) -> Limits:
         return Limits(sizes.tokens, sizes.sequences, sizes.context, int(settings.indexer_logits_mb * 2**20))
 
     def step_bytes(sizes: sizing.Sizes) -> int:
-        scores = min(limits(sizes).logits_bytes, 4 * sizes.tokens * sizes.context)
-        return scores + loader.activation_bytes(config, dtype, limits(sizes), len(devices), device)
+        return family.step_bytes(placement, limits(sizes))
 
-    weights = loader.weight_bytes(config, dtype, device, len(devices))
-    costs = sizing.Costs(config.vocab_size, config.max_positions, weights, sum(page_bytes), step_bytes)
+    weights = family.weight_bytes(placement)
+    costs = sizing.Costs(family.vocab_size, family.max_positions, weights, sum(page_bytes), step_bytes)
     budget = sizing.GPU if on_gpu else sizing.CPU
     sizes = sizing.plan(settings, costs, _memory(device), max(map(devices.count, devices)), budget)
 
-    fingerprint = _fingerprint(settings, folder, layout, device)
+    fingerprint = _fingerprint(settings, folder, placement, row_bytes)
     wanted = memory.Shape(fingerprint=fingerprint, pages=sizes.pages, page_bytes=page_bytes, devices=sorted({*devices}))
     cache, offer = _join(settings, owner, wanted)
     sizes = sizing.fit_context(settings, sizes, offer.shape.pages)
@@ -118,18 +116,10 @@ def _build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Ran
         raise StartupError(f"cannot map the pages of the cache at {settings.cache}: {error}") from None
 
     workspace = Workspace(device)
-    options = loader.LoadOptions(
-        device=device,
-        layout=layout,
-        limits=limits(sizes),
-        workspace=workspace,
-        decode_backend=settings.decode_backend,
-        prefill_backend=settings.prefill_backend,
-        shard=Shard(rank, len(devices)),
-    )
-    model = loader.load_model(config, None if settings.load_format == "dummy" else folder, options)
+    options = LoadOptions(placement, limits(sizes), workspace, settings.decode_backend, settings.prefill_backend)
+    model = family.load(None if settings.load_format == "dummy" else folder, options)
     workspace.lock()
-    runner = ModelRunner(model, Paging(region, offer.shape, layout, config.indexer_layers, sizes), sizes)
+    runner = ModelRunner(model, Paging(region, offer.shape, pools, sizes), sizes)
     if on_gpu:
         log.info("compiling kernels")
     runner.warm_up()
@@ -148,14 +138,16 @@ def _memory(device: torch.device) -> int:
     return min(total, int(limit)) if limit.isdigit() else total
 
 
-def _fingerprint(settings: WorkerSettings, folder: Path, layout: CacheLayout, device: torch.device) -> Fingerprint:
-    scale = f" scaled by {layout.plain_scale}" if layout.kind == "fp8-plain" else ""
+def _fingerprint(
+    settings: WorkerSettings, folder: Path, placement: Placement, row_bytes: tuple[int, int]
+) -> Fingerprint:
+    scale = f" scaled by {placement.cache_scale}" if placement.cache_kind == "fp8-plain" else ""
     return {
         "protocol version": str(PROTOCOL_VERSION),
         "model": checkpoint.identity(folder) + (" with dummy weights" if settings.load_format == "dummy" else ""),
-        "dtype": str(layout.dtype).removeprefix("torch."),
-        "cache layout": f"{layout.kind}{scale} ({layout.latent_row_bytes} + {layout.index_row_bytes} bytes a row)",
-        "device": device.type,
+        "dtype": str(placement.dtype).removeprefix("torch."),
+        "cache layout": f"{placement.cache_kind}{scale} ({row_bytes[0]} + {row_bytes[1]} bytes a row)",
+        "device": placement.device.type,
     }
 
 

@@ -1,0 +1,1 @@
+"""Model families, the layers that they share, and reading their checkpoints."""

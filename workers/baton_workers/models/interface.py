@@ -1,22 +1,79 @@
-"""What the engine asks of a model."""
+"""What the rest of a worker asks of a model family."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import torch
 
 from baton_kernels.batch import Batch
-from baton_kernels.layout import LayerCache
+from baton_kernels.layout import CacheKind
+from baton_kernels.spec import Limits
+from baton_kernels.workspace import Workspace
+from baton_workers.cache.pools import Pool
+from baton_workers.parallel.groups import Groups
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How one rank holds a model."""
+
+    device: torch.device
+    dtype: torch.dtype
+    cache_kind: CacheKind
+    cache_scale: float = 1.0  # of an fp8-plain cache
+    groups: Groups = field(default_factory=Groups)
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    placement: Placement
+    limits: Limits
+    workspace: Workspace
+    decode_backend: str = "auto"
+    prefill_backend: str = "auto"
+
+
+class PagedCache(Protocol):
+    """The pools that the family declared. The tensors keep their addresses, so a captured graph may hold them."""
+
+    def pages(self, pool: str, layer: int) -> torch.Tensor:
+        """uint8 [pages, pool.layer_bytes]: one layer's rows, as the pool's table numbers them."""
+
+    def table(self, pool: str) -> torch.Tensor:
+        """int32 [sequences, places]: each sequence's pages in order, then -1. It serves every layer of the pool."""
 
 
 class Model(Protocol):
     backends: dict[str, str]  # operation -> the back end that serves it
 
-    def forward(self, tokens: torch.Tensor, batch: Batch, caches: Sequence[LayerCache]) -> torch.Tensor:
-        """Write the int32 `tokens` into each layer's cache, and return their final hidden states [tokens, hidden].
+    def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
+        """Write the int32 `tokens` into the cache, and return their final hidden states [tokens, hidden].
 
         A batch without spans can be captured in a graph. In any batch, nothing waits for the device.
         """
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """float32 [rows, vocabulary], whole on every rank."""
+
+
+class Family(Protocol):
+    """A checkpoint's config, read and checked. Only `load` allocates anything or needs the device to be there."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def max_positions(self) -> int: ...
+
+    def pools(self, placement: Placement) -> tuple[Pool, ...]:
+        """What a sequence keeps in the cache. Every pool has a layer, and at least one keeps every token."""
+
+    def weight_bytes(self, placement: Placement) -> int:
+        """What the fullest rank holds once it has loaded."""
+
+    def step_bytes(self, placement: Placement, limits: Limits) -> int:
+        """An upper bound on the memory of one step, the workspace included."""
+
+    def load(self, folder: Path | None, options: LoadOptions) -> Model:
+        """Without a `folder` the weights are random. The caller locks the workspace afterwards."""

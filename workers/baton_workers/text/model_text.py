@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from baton_protocol.openai import Options, refusal
 from baton_runtime.errors import StartupError
 from baton_runtime.settings import ModelSettings
-from baton_workers.models.checkpoint import read_json
+from baton_workers.models.loading.checkpoint import read_json
 from baton_workers.text.chat import Chat
 from baton_workers.text.grammar import Grammars
 from baton_workers.text.parser import MARKUP_TOKENS

@@ -12,18 +12,14 @@ from safetensors import SafetensorError, safe_open
 
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
 from baton_runtime.errors import StartupError
-from baton_workers.models.checkpoint import weight_files
-from baton_workers.models.config import ModelConfig
-from baton_workers.models.manifest import EMBEDDING, HEAD, Entry
+from baton_workers.models.interface import Placement
+from baton_workers.models.loading.checkpoint import weight_files
+from baton_workers.models.loading.manifest import EMBEDDING, HEAD, Entry, blocks
 
 FP8 = torch.float8_e4m3fn
 SCALE_SUFFIX = "_scale_inv"
 DUMMY_PIECE = 1 << 24  # values drawn at one time
 DUMMY_FP8_SPREAD = 32.0  # far from both ends of e4m3's range
-
-
-def blocks(size: int) -> int:
-    return -(-size // WEIGHT_BLOCK)
 
 
 def pad_to_blocks(weight: Weight, dim: int) -> Weight:
@@ -44,10 +40,8 @@ def join_rows(weights: Sequence[Weight]) -> Weight:
 class Weights(ABC):
     """Hands out the rank's part of each tensor in the manifest, on the device."""
 
-    def __init__(
-        self, config: ModelConfig, entries: dict[str, Entry], device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self.config, self.entries, self.device, self.dtype = config, entries, device, dtype
+    def __init__(self, entries: dict[str, Entry], fp8: bool, placement: Placement) -> None:
+        self.entries, self.fp8, self.device, self.dtype = entries, fp8, placement.device, placement.dtype
         self.on_read: Callable[[int], Any] = lambda values: None
 
     def matrix(self, name: str) -> Weight:
@@ -58,30 +52,8 @@ class Weights(ABC):
     def tensor(self, name: str) -> torch.Tensor:
         return self.matrix(name).values
 
-    def mlp(self, prefix: str) -> tuple[Weight, Weight]:
-        """The gate above the up projection, and the down projection."""
-        gate, up, down = (self.matrix(f"{prefix}.{name}_proj.weight") for name in ("gate", "up", "down"))
-        return join_rows([pad_to_blocks(gate, 0), pad_to_blocks(up, 0)]), pad_to_blocks(down, 1)
-
-    def experts(self, prefix: str, numbers: range) -> list[Weight]:
-        """What `mlp` returns, stacked. Only one expert at a time is held twice."""
-        stacks: list[Weight] = []
-        for index, number in enumerate(numbers):
-            expert = self.mlp(f"{prefix}.{number}")
-            stacks = stacks or [_empty_stack(weight, len(numbers)) for weight in expert]
-            for stack, weight in zip(stacks, expert, strict=True):
-                stack.values[index] = weight.values
-                if stack.scales is not None and weight.scales is not None:
-                    stack.scales[index] = weight.scales
-        return stacks
-
     @abstractmethod
     def _read(self, name: str, entry: Entry, dtype: torch.dtype) -> Weight: ...
-
-
-def _empty_stack(like: Weight, count: int) -> Weight:
-    scales = None if like.scales is None else like.scales.new_empty((count, *like.scales.shape))
-    return Weight(like.values.new_empty((count, *like.values.shape)), scales)
 
 
 class DummyWeights(Weights):
@@ -93,7 +65,7 @@ class DummyWeights(Weights):
             return Weight(torch.full(shape, name.endswith("weight"), dtype=dtype, device=self.device))
         spread = 1.0 if name == EMBEDDING else entry.shape[1] ** -0.5
         scales = None
-        if self.config.fp8 and entry.held_as == "matrix":
+        if self.fp8 and entry.held_as == "matrix":
             scales = torch.full(tuple(map(blocks, shape)), spread / DUMMY_FP8_SPREAD, device=self.device)
             spread, dtype = DUMMY_FP8_SPREAD, FP8
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{name} {entry.ranges}".encode()))
@@ -104,12 +76,12 @@ class DummyWeights(Weights):
 
 
 class CheckpointWeights(Weights):
-    """Checks every name and shape before it reads the first value."""
+    """Checks every name and shape before it reads the first value. Names that start with one of `skipped` are left."""
 
     def __init__(
-        self, folder: Path, config: ModelConfig, entries: dict[str, Entry], device: torch.device, dtype: torch.dtype
+        self, folder: Path, skipped: tuple[str, ...], entries: dict[str, Entry], fp8: bool, placement: Placement
     ) -> None:
-        super().__init__(config, entries, device, dtype)
+        super().__init__(entries, fp8, placement)
         self.stored: dict[str, Any] = {}
         for path in weight_files(folder):
             try:
@@ -118,11 +90,11 @@ class CheckpointWeights(Weights):
                 reason = error if path.exists() else "there is no such file"
                 raise StartupError(f"cannot read the weights in {path}: {reason}") from error
             self.stored.update((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
-        if faults := self._faults():
+        if faults := self._faults(skipped):
             more = f" (and {len(faults) - 1} more faults)" if len(faults) > 1 else ""
             raise StartupError(f"the checkpoint in {folder} does not match its config: {faults[0]}{more}")
 
-    def _faults(self) -> list[str]:
+    def _faults(self, skipped: tuple[str, ...]) -> list[str]:
         faults = []
         shapes = {name: entry.shape for name, entry in self.entries.items()}
         quantised: dict[str, bool] = {}  # by MLP, whose matrices are joined and stacked
@@ -133,7 +105,7 @@ class CheckpointWeights(Weights):
             fp8 = dtype == "F8_E4M3" and len(entry.shape) == 2
             if fp8:
                 shapes[name + SCALE_SUFFIX] = tuple(map(blocks, entry.shape))
-            if fp8 and not self.config.fp8:
+            if fp8 and not self.fp8:
                 faults.append(f"{name} is fp8, but there is no quantization_config")
             elif not fp8 and dtype not in ("BF16", "F16", "F32"):
                 faults.append(f"{name} has the unsupported type {dtype}")
@@ -145,8 +117,6 @@ class CheckpointWeights(Weights):
                 faults.append(f"{name} is missing")
             elif (found := tuple(self.stored[name].get_shape())) != shape:
                 faults.append(f"{name} has shape {list(found)}, not {list(shape)}")
-        layers = self.config.layers
-        skipped = tuple(f"model.layers.{layer}." for layer in range(layers, layers + self.config.extra_layers))
         for name in self.stored:
             # A tied head and RoPE's frequencies are copies of what we have already.
             if not (name in shapes or name == HEAD or name.startswith(skipped) or name.endswith("rotary_emb.inv_freq")):

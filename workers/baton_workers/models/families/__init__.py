@@ -1,0 +1,59 @@
+"""The model families that Baton serves, by the `model_type` of their configs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from baton_runtime.errors import StartupError
+from baton_workers.models.families.deepseek_v2 import DeepseekV2
+from baton_workers.models.families.deepseek_v3 import DeepseekV3
+from baton_workers.models.families.deepseek_v32 import DeepseekV32
+from baton_workers.models.families.glm import Glm
+from baton_workers.models.families.llama import Llama, Mistral, Qwen2
+from baton_workers.models.interface import Family
+from baton_workers.models.loading.checkpoint import read_json
+from baton_workers.models.loading.fields import first_fault
+
+# Each takes the content of config.json, and raises a ValueError that names the key at fault.
+FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
+    "deepseek_v32": DeepseekV32,
+    "glm_moe_dsa": Glm,
+    "deepseek_v3": DeepseekV3,
+    "deepseek_v2": DeepseekV2,
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+}
+
+
+def read_family(folder: Path) -> Family:
+    path, generation_path = folder / "config.json", folder / "generation_config.json"
+    config = read_json(path)
+    generation = read_json(generation_path) if generation_path.exists() else {}
+    try:
+        family = _family_of(config.get("model_type"))
+        return family(config | {"eos_token_ids": _end_tokens(config, generation)})
+    except ValidationError as error:
+        raise StartupError(f"{path}: {first_fault(error)}") from error
+    except ValueError as error:
+        raise StartupError(f"{path}: {error}") from error
+
+
+def _family_of(model_type: Any) -> Callable[[dict[str, Any]], Family]:
+    if model_type is None:
+        raise ValueError("model_type is missing")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ValueError(f"model_type {model_type!r} is not supported; Baton serves {', '.join(FAMILIES)}")
+    return FAMILIES[model_type]
+
+
+def _end_tokens(*configs: dict[str, Any]) -> tuple[int, ...]:
+    tokens = []
+    for config in configs:
+        if (given := config.get("eos_token_id")) is not None:
+            tokens += given if isinstance(given, list) else [given]
+    if any(type(token) is not int for token in tokens):
+        raise ValueError(f"eos_token_id must be integers, not {tokens}")
+    return tuple(dict.fromkeys(tokens))

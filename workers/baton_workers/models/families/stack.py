@@ -1,0 +1,102 @@
+"""What follows from a family's list of blocks: its tensors, its costs and the loaded model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from baton_kernels.attention.reference import TILE_VALUES
+from baton_kernels.layout import CacheLayout
+from baton_kernels.spec import Limits, UnsupportedError
+from baton_runtime.errors import StartupError
+from baton_workers.cache.pools import Pool
+from baton_workers.models.interface import LoadOptions, Placement
+from baton_workers.models.layers.attention import attention_token_bytes, ragged_bytes
+from baton_workers.models.layers.config import DecoderConfig
+from baton_workers.models.layers.context import Context, attention_dtype
+from baton_workers.models.layers.decoder import BlockSpec, Decoder, block_name, decoder_tensors
+from baton_workers.models.loading.manifest import EMBEDDING, Entry, require_whole_blocks
+from baton_workers.models.loading.weights import CheckpointWeights, DummyWeights, Weights
+from baton_workers.parallel.groups import Group, Groups
+
+
+class Stack(ABC):
+    """A `Family` whose model is a `Decoder`. All its layers have the first one's cache rows, RoPE and back ends."""
+
+    def __init__(self, config: DecoderConfig, blocks: Sequence[BlockSpec]) -> None:
+        self.config, self.blocks, self.attention = config, blocks, blocks[0].attention
+        self.vocab_size, self.max_positions = config.vocab_size, config.max_position_embeddings
+        self.layers = range(len(blocks))
+
+    @abstractmethod
+    def pools(self, placement: Placement) -> tuple[Pool, ...]: ...
+
+    def layout(self, placement: Placement) -> CacheLayout:
+        return self.attention.layout(placement)
+
+    def manifest(self, groups: Groups) -> dict[str, Entry]:
+        """Every tensor of the checkpoint, and the rank's part of it."""
+        entries = dict(decoder_tensors(self.config, self.blocks, groups))
+        if self.config.fp8 and groups.tensor.size > 1:
+            require_whole_blocks(entries, groups.tensor)
+        return entries
+
+    def weight_bytes(self, placement: Placement) -> int:
+        placement = _on_fullest_rank(placement)
+        entries = self.manifest(placement.groups)
+        total = sum(entry.held_bytes(placement, self.config.fp8) for entry in entries.values())
+        total += sum(block.attention.derived_bytes(placement) for block in self.blocks)
+        total += self.max_positions * self.attention.rope.dim * 4  # the table of angles
+        if placement.device.type == "cpu" and self.config.tie_word_embeddings:
+            total += entries[EMBEDDING].held_values * 2  # the head's copy in float16
+        return total
+
+    def step_bytes(self, placement: Placement, limits: Limits) -> int:
+        indexer_scores = min(limits.logits_bytes, 4 * limits.tokens * limits.context)
+        return indexer_scores + self.activation_bytes(placement, limits)
+
+    def activation_bytes(self, placement: Placement, limits: Limits) -> int:
+        """An upper bound on what one step allocates beside the workspace."""
+        config, placement = self.config, _on_fullest_rank(placement)
+        spec = self.attention.kernel_spec(placement, limits)
+        # A CPU attends in float64, and its other operations make float32 copies.
+        value_bytes = attention_dtype(placement).itemsize
+        mlp = max(block.mlp.token_bytes(placement.groups, value_bytes) for block in self.blocks)
+        per_token = max(attention_token_bytes(spec, value_bytes), mlp) + 8 * config.hidden_size * value_bytes
+        logits = 3 * limits.sequences * config.vocab_size * 4
+        total = limits.tokens * per_token + ragged_bytes(spec, value_bytes) + logits
+        if placement.device.type == "cpu":
+            total += ragged_bytes(spec, value_bytes)  # a second copy
+            total += 3 * value_bytes * max(TILE_VALUES, limits.context * spec.layout.key_dim)  # the twins' tiles
+            largest_matrix = config.hidden_size * max(config.vocab_size, 6 * config.intermediate_size)
+            total += 4 * largest_matrix // placement.groups.tensor.size  # upconverted
+        return total
+
+    def load(self, folder: Path | None, options: LoadOptions) -> Decoder:
+        placement = options.placement
+        weights = self._weights(folder, placement)
+        total = sum(entry.held_values for entry in weights.entries.values())
+        quiet = placement.groups.tensor.rank > 0
+        try:
+            ctx = Context.choose(self.attention.kernel_spec(placement, options.limits), self.attention.rope, options)
+            # The delay keeps a load that is over at once out of the log.
+            with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, disable=quiet) as bar:
+                weights.on_read = bar.update
+                return Decoder(self.config, self.blocks, ctx, weights)
+        except UnsupportedError as error:
+            raise StartupError(str(error)) from error
+
+    def _weights(self, folder: Path | None, placement: Placement) -> Weights:
+        entries, fp8 = self.manifest(placement.groups), self.config.fp8
+        if folder is None:
+            return DummyWeights(entries, fp8, placement)
+        drafters = tuple(f"{block_name(len(self.blocks) + extra)}." for extra in range(self.config.draft_layers))
+        return CheckpointWeights(folder, drafters, entries, fp8, placement)
+
+
+def _on_fullest_rank(placement: Placement) -> Placement:
+    """No rank of a group holds more than the first, and every rank must arrive at the same sizes."""
+    tensor, experts = placement.groups.tensor, placement.groups.experts
+    return replace(placement, groups=Groups(tensor=Group(0, tensor.size), experts=Group(0, experts.size)))

@@ -1,0 +1,164 @@
+"""Grouped-query attention on MLA's cache and kernels. A row is the values of all the key heads, then their keys.
+
+In a padded row this is MLA whose up-projections only pick a head's own slice. The torch back ends also take unpadded
+rows, and then pick the slices themselves. The indexer scores with the model's own queries and keys.
+"""
+
+import torch
+
+from baton_kernels.batch import Batch
+from baton_kernels.indexer.interface import Indexer
+from baton_kernels.layout import CacheLayout, LayerCache
+from baton_kernels.spec import AttentionSpec, Limits
+from baton_workers.models.interface import Placement
+from baton_workers.models.layers.attention import Attention
+from baton_workers.models.layers.config import DecoderConfig
+from baton_workers.models.layers.context import Context
+from baton_workers.models.layers.projections import Projections, per_head
+from baton_workers.models.loading.fields import Count
+from baton_workers.models.loading.manifest import Entries, Entry, by_head
+from baton_workers.models.loading.weights import Weights
+from baton_workers.parallel.groups import Group
+
+# The row that the GPU kernels are built for. An adapted model's values and keys share its latent part.
+ROW_LATENT, ROW_ROPE = 512, 64
+
+
+def pads_rows(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+class GqaConfig(DecoderConfig):
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    index_topk: Count = 2048  # the adapter's own key, which no published config has
+
+
+class GqaSpec:
+    """With `bias`, the projections of queries, keys and values have one."""
+
+    def __init__(self, config: GqaConfig, bias: bool) -> None:
+        self.config, self.bias = config, bias
+        self.heads = heads = config.num_attention_heads
+        self.kv_heads = kv_heads = config.num_key_value_heads or heads
+        self.head_dim = head_dim = config.head_dim or config.hidden_size // heads
+        self.width = kv_heads * head_dim  # of one token's keys, and of its values
+        if heads % kv_heads or self.width % 4 or not head_dim:
+            raise ValueError(f"{heads} heads cannot share {kv_heads} key heads of {head_dim} values")
+        if 2 * self.width > ROW_LATENT:
+            raise ValueError(
+                f"the keys and values of a token ({kv_heads} heads of {head_dim} each, {2 * self.width} values) "
+                f"do not fit the cache row of {ROW_LATENT}"
+            )
+        self.rope = config.rope(head_dim, interleaved=False)
+
+    def held_heads(self, group: Group) -> tuple[range, ...]:
+        """A rank attends with some of the heads of every key head. If they are too few to split, it takes them all."""
+        sharers = self.heads // self.kv_heads
+        if group.size == 1 or sharers < group.size:
+            return (range(self.heads),)
+        mine = group.share(sharers)
+        return tuple(range(first + mine.start, first + mine.stop) for first in range(0, self.heads, sharers))
+
+    def layout(self, placement: Placement) -> CacheLayout:
+        latent_dim, rope_dim = (ROW_LATENT, ROW_ROPE) if pads_rows(placement.device) else (self.width, self.width)
+        return CacheLayout(
+            placement.cache_kind, placement.dtype, latent_dim, rope_dim, self.width, placement.cache_scale
+        )
+
+    def kernel_spec(self, placement: Placement, limits: Limits) -> AttentionSpec:
+        return AttentionSpec(
+            device=placement.device,
+            layout=self.layout(placement),
+            limits=limits,
+            heads=sum(map(len, self.held_heads(placement.groups.tensor))),
+            scale=self.head_dim**-0.5,
+            qk_dim=self.head_dim,
+            v_dim=self.head_dim,
+            top_k=self.config.index_topk,
+            index_heads=self.heads,
+        )
+
+    def tensors(self, group: Group) -> Entries:
+        """Every rank makes all the queries and keys, because the indexer and the cache row need them."""
+        hidden, q_width = self.config.hidden_size, self.heads * self.head_dim
+        for name, rows in (("q_proj", q_width), ("k_proj", self.width), ("v_proj", self.width)):
+            yield f"{name}.weight", Entry((rows, hidden), "matrix")
+            if self.bias:
+                yield f"{name}.bias", Entry((rows,))
+        yield "o_proj.weight", Entry((hidden, q_width), "matrix", 1, by_head(self.held_heads(group), self.head_dim))
+
+    def derived_bytes(self, placement: Placement) -> int:
+        """The three `pickers` of a padded row."""
+        if not pads_rows(placement.device):
+            return 0
+        return 3 * self.heads * (ROW_LATENT + ROW_ROPE) * self.head_dim * placement.dtype.itemsize
+
+    def pickers(self, heads: int, row_width: int, start: int) -> torch.Tensor:
+        """[heads, row_width, head_dim]: a row times a head's matrix is the slice of the row that the head reads.
+
+        The key heads' slices lie side by side from `start` on, and each serves an equal run of the `heads`.
+        """
+        matrices = torch.zeros(heads, row_width, self.head_dim)
+        for head in range(heads):
+            key_head = head // (heads // self.kv_heads)
+            first = start + key_head * self.head_dim
+            matrices[head, first : first + self.head_dim] = torch.eye(self.head_dim)
+        return matrices
+
+    def load(self, ctx: Context, weights: Weights, prefix: str) -> "AdaptedAttention":
+        return AdaptedAttention(self, ctx, weights, prefix)
+
+
+class AdaptedAttention(Attention):
+    def __init__(self, spec: GqaSpec, ctx: Context, weights: Weights, prefix: str) -> None:
+        super().__init__(ctx, spec.rope, weights.matrix(f"{prefix}.o_proj.weight"), spec.heads, indexed=True)
+        self.kv_heads, self.head_dim, self.width = spec.kv_heads, spec.head_dim, spec.width
+        names = [f"{prefix}.{name}_proj" for name in "vkq"]  # a row is then a slice, and so is all that rotates
+        self.inputs = Projections(ctx.dense, {name: weights.matrix(f"{name}.weight") for name in names})
+        self.bias = torch.cat([weights.tensor(f"{name}.bias") for name in names]) if spec.bias else None
+        mine = spec.held_heads(ctx.groups.tensor)[0]
+        self.in_group = slice(mine.start, mine.stop)  # this rank's heads, among those of any one key head
+        layout, device, heads = ctx.spec.layout, ctx.spec.device, ctx.spec.heads
+        self.padding = layout.key_dim - 2 * spec.width
+        if self.padding:
+            self.value_up = spec.pickers(heads, layout.latent_dim, start=0).to(device, ctx.attention_dtype)
+            self.key_up = spec.pickers(heads, layout.key_dim, start=spec.width).to(device, ctx.attention_dtype)
+            self.index_up = spec.pickers(spec.heads, spec.width, start=0).mT.contiguous().to(device, layout.dtype)
+
+    def write(self, x: torch.Tensor, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        ctx, width = self.ctx, self.width
+        vkq = self.inputs.joined(x)
+        if self.bias is not None:
+            vkq += self.bias
+        turning = vkq[:, width:].unflatten(1, (-1, self.head_dim))
+        ctx.cache.rotate(turning, self.rope, batch, turning)
+        row = vkq[:, : 2 * width]
+        row = torch.nn.functional.pad(row, (0, self.padding)) if self.padding else row
+        ctx.cache.write_latents(row, None, None, cache, batch)
+        ctx.cache.write_keys(vkq[:, width : 2 * width], None, None, cache, batch)
+        q = every_head = turning[:, self.kv_heads :]
+        if self.splits_heads:
+            q = q.unflatten(1, (self.kv_heads, -1))[:, :, self.in_group].flatten(1, 2)
+        return q.to(ctx.attention_dtype), [every_head]
+
+    def index_queries(
+        self, indexer: Indexer, inputs: list[torch.Tensor], batch: Batch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        (q,) = inputs
+        weights = batch.once(AdaptedAttention, lambda: q.new_ones(q.shape[:2]))
+        return indexer.prepare(per_head(q, self.index_up) if self.padding else q, weights, None, batch)
+
+    def absorb(self, q: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return per_head(q, self.key_up.mT) if self.padding else q
+
+    def read(self, mixed: torch.Tensor) -> torch.Tensor:
+        return per_head(mixed, self.value_up) if self.padding else mixed
+
+    def decompress(
+        self, q: torch.Tensor, rows: torch.Tensor, batch: Batch
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        v, k = rows[:, : 2 * self.width].unflatten(1, (2, self.kv_heads, -1)).unbind(1)
+        if self.padding:
+            v, k = (part.repeat_interleave(q.shape[1] // self.kv_heads, 1) for part in (v, k))
+        return q, k, v

@@ -1,0 +1,108 @@
+"""What every kind of attention does with the cache: write a step's tokens, select, and attend route by route."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+import torch
+
+from baton_kernels.batch import Batch
+from baton_kernels.cache.interface import Rope
+from baton_kernels.dense.interface import Weight
+from baton_kernels.indexer.interface import Indexer
+from baton_kernels.layout import CacheLayout, LayerCache
+from baton_kernels.spec import AttentionSpec, Limits
+from baton_workers.models.interface import Placement
+from baton_workers.models.layers.context import Context
+from baton_workers.models.layers.rope import RopeSpec
+from baton_workers.models.layers.routes import Route
+from baton_workers.models.loading.manifest import Entries
+from baton_workers.models.loading.weights import Weights
+from baton_workers.parallel.groups import Group
+
+Selections = list[torch.Tensor | None]  # the slots that each route's tokens attend to
+
+
+class Attention(ABC):
+    """A subclass says what a cache row means. `heads` counts those of every rank."""
+
+    def __init__(self, ctx: Context, rope: RopeSpec, output: Weight, heads: int, indexed: bool) -> None:
+        self.ctx = ctx
+        self.indexed = indexed  # if not, and the model has an indexer, the layer reuses the last selection
+        self.rope = Rope(ctx.cos_sin, rope.interleaved)
+        self.output = ctx.dense.pack(output)
+        self.splits_heads = ctx.spec.heads < heads
+
+    def __call__(
+        self, x: torch.Tensor, cache: LayerCache, batch: Batch, routes: list[Route], selections: Selections
+    ) -> torch.Tensor:
+        """`selections` come in as the previous layer's, and leave as this one's. A slot is the same in every layer."""
+        ctx = self.ctx
+        q, for_indexer = self.write(x, cache, batch)
+        results = []
+        for number, route in enumerate(routes):
+            if route.way == "ragged":
+                rows = q.new_empty((sum(span.context for span in route.batch.spans), cache.layout.key_dim))
+                ctx.cache.gather(cache, route.batch, rows)
+                results.append(ctx.ragged(*self.decompress(q[route.rows], rows, route.batch), route.batch))
+                continue
+            if self.indexed and route.selects and ctx.indexer:
+                queries = self.index_queries(ctx.indexer, [part[route.rows] for part in for_indexer], route.batch)
+                selections[number] = ctx.indexer.select(*queries, cache, route.batch)
+            attend = ctx.decode if route.way == "decode" else ctx.prefill
+            mixed = attend(self.absorb(q[route.rows], route.batch), cache, route.batch, selections[number])
+            results.append(self.read(mixed))
+        heads = results[0] if len(results) == 1 else torch.cat(results)
+        out = ctx.dense.linear(heads.flatten(1).to(x.dtype), self.output)
+        return ctx.groups.tensor.all_reduce(out) if self.splits_heads else out
+
+    @abstractmethod
+    def write(self, x: torch.Tensor, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Store the tokens. Returns this rank's queries [tokens, heads, qk_dim], and what `index_queries` needs."""
+
+    @abstractmethod
+    def index_queries(
+        self, indexer: Indexer, inputs: list[torch.Tensor], batch: Batch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The queries and head weights that `indexer.select` takes."""
+
+    @abstractmethod
+    def absorb(self, q: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Queries that score cache rows as they are."""
+
+    @abstractmethod
+    def read(self, mixed: torch.Tensor) -> torch.Tensor:
+        """Each head's result, from its mixture of cache rows."""
+
+    @abstractmethod
+    def decompress(
+        self, q: torch.Tensor, rows: torch.Tensor, batch: Batch
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Queries, keys and values for ordinary attention over the cache `rows`."""
+
+
+class AttentionLayerSpec(Protocol):
+    rope: RopeSpec
+
+    def layout(self, placement: Placement) -> CacheLayout: ...
+
+    def kernel_spec(self, placement: Placement, limits: Limits) -> AttentionSpec: ...
+
+    def tensors(self, group: Group) -> Entries: ...
+
+    def derived_bytes(self, placement: Placement) -> int:
+        """What the loaded layer holds beyond its `tensors`."""
+
+    def load(self, ctx: Context, weights: Weights, prefix: str) -> Attention: ...
+
+
+def attention_token_bytes(spec: AttentionSpec, value_bytes: int) -> int:
+    """What attention allocates for each token of a step: queries, results, the indexer's queries, and the slots."""
+    layout = spec.layout
+    head_values = spec.qk_dim + layout.key_dim + layout.latent_dim + 3 * spec.v_dim
+    indexer_values = 2 * spec.index_heads * layout.index_dim
+    return (spec.heads * head_values + indexer_values) * value_bytes + 3 * spec.top_k * 4
+
+
+def ragged_bytes(spec: AttentionSpec, value_bytes: int) -> int:
+    """The gathered rows of one ragged call, and the keys and values made from them."""
+    return spec.dense_keys * (spec.layout.key_dim + spec.heads * (spec.qk_dim + spec.v_dim)) * value_bytes

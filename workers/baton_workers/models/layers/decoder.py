@@ -1,0 +1,116 @@
+"""The pre-norm residual stack: an embedding, blocks of attention and MLP, a norm and the head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from baton_kernels.batch import Batch
+from baton_kernels.layout import LayerCache
+from baton_workers.models.interface import PagedCache
+from baton_workers.models.layers.attention import AttentionLayerSpec, Selections
+from baton_workers.models.layers.config import DecoderConfig
+from baton_workers.models.layers.context import Context
+from baton_workers.models.layers.pools import layer_cache
+from baton_workers.models.layers.routes import Route, split
+from baton_workers.models.layers.vocabulary import Vocabulary, vocabulary_tensors
+from baton_workers.models.loading.manifest import Entries, Entry, under
+from baton_workers.models.loading.weights import Weights
+from baton_workers.parallel.groups import Groups
+
+FINAL_NORM = "model.norm.weight"
+
+
+def block_name(layer: int) -> str:
+    return f"model.layers.{layer}"
+
+
+class MlpLayerSpec(Protocol):
+    def tensors(self, groups: Groups) -> Entries:
+        """By their names within the block."""
+
+    def token_bytes(self, groups: Groups, value_bytes: int) -> int:
+        """What the layer allocates for each token of a step."""
+
+    def load(self, ctx: Context, weights: Weights, block: str) -> Callable[[torch.Tensor], torch.Tensor]:
+        """The layer's result is whole on every rank."""
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    attention: AttentionLayerSpec
+    mlp: MlpLayerSpec
+
+    def tensors(self, config: DecoderConfig, groups: Groups) -> Entries:
+        yield "input_layernorm.weight", Entry((config.hidden_size,))
+        yield "post_attention_layernorm.weight", Entry((config.hidden_size,))
+        yield from under("self_attn", self.attention.tensors(groups.tensor))
+        yield from self.mlp.tensors(groups)
+
+
+def decoder_tensors(config: DecoderConfig, blocks: Sequence[BlockSpec], groups: Groups) -> Entries:
+    yield from vocabulary_tensors(config, groups.tensor)
+    yield FINAL_NORM, Entry((config.hidden_size,))
+    for layer, block in enumerate(blocks):
+        yield from under(block_name(layer), block.tensors(config, groups))
+
+
+class Block:
+    def __init__(self, spec: BlockSpec, eps: float, ctx: Context, weights: Weights, name: str) -> None:
+        self.dense, self.eps = ctx.dense, eps
+        self.attention_norm = weights.tensor(f"{name}.input_layernorm.weight")
+        self.mlp_norm = weights.tensor(f"{name}.post_attention_layernorm.weight")
+        self.attention = spec.attention.load(ctx, weights, f"{name}.self_attn")
+        self.mlp = spec.mlp.load(ctx, weights, name)
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        routes: list[Route],
+        selections: Selections,
+    ) -> torch.Tensor:
+        """Each norm first adds its input to `residual`, in place, so the result is left for the next norm to add.
+
+        The first block is given the residual itself as `x`, and has nothing to add.
+        """
+        x = self.dense.rms_norm(x, self.attention_norm, self.eps, None if x is residual else residual)
+        x = self.attention(x, cache, batch, routes, selections)
+        x = self.dense.rms_norm(x, self.mlp_norm, self.eps, residual)
+        return self.mlp(x)
+
+
+class Decoder:
+    """A `Model`."""
+
+    def __init__(self, config: DecoderConfig, blocks: Sequence[BlockSpec], ctx: Context, weights: Weights) -> None:
+        self.ctx, self.eps, self.backends = ctx, config.rms_norm_eps, ctx.backends
+        self.vocabulary = Vocabulary(config, ctx, weights)
+        self.layers = [Block(spec, self.eps, ctx, weights, block_name(layer)) for layer, spec in enumerate(blocks)]
+        self.norm = weights.tensor(FINAL_NORM)
+        self._cache: PagedCache | None = None
+        self._views: list[LayerCache] = []
+
+    def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
+        routes = split(batch, self.ctx.spec)
+        selections: Selections = [None] * len(routes)
+        x = residual = self.vocabulary.embed(tokens)
+        for block, view in zip(self.layers, self._views_of(cache), strict=True):
+            x = block(x, residual, view, batch, routes, selections)
+        return self.ctx.dense.rms_norm(x, self.norm, self.eps, residual)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.vocabulary.logits(hidden)
+
+    def _views_of(self, cache: PagedCache) -> list[LayerCache]:
+        """Made once for a cache, whose tensors never move."""
+        if cache is not self._cache:
+            layout = self.ctx.spec.layout
+            self._views = [
+                layer_cache(cache, layout, layer, block.attention.indexed) for layer, block in enumerate(self.layers)
+            ]
+            self._cache = cache
+        return self._views

@@ -1,0 +1,120 @@
+"""A mixture of experts. A rank of the expert group holds whole routed experts, and the shared one is a split MLP."""
+
+import torch
+
+from baton_kernels.dense.interface import Experts, Routing, Weight
+from baton_workers.models.layers.config import DecoderConfig
+from baton_workers.models.layers.context import Context
+from baton_workers.models.layers.mlp import MlpSpec, mlp_tensors, read_mlp
+from baton_workers.models.loading.fields import Count, CountOrZero, Flag, LayerKinds, Number, per_layer
+from baton_workers.models.loading.manifest import Entries, Entry, share, under
+from baton_workers.models.loading.weights import Weights
+from baton_workers.parallel.groups import Groups
+
+
+class MoeConfig(DecoderConfig):
+    first_k_dense_replace: CountOrZero = 0
+    moe_layer_freq: Count = 1
+    mlp_layer_types: LayerKinds | None = None
+    n_routed_experts: CountOrZero = 0
+    n_shared_experts: CountOrZero = 0
+    moe_intermediate_size: CountOrZero = 0  # this and the next are needed only if some layer has experts
+    num_experts_per_tok: CountOrZero = 0
+    n_group: Count = 1
+    topk_group: Count = 1
+    norm_topk_prob: Flag = True
+    routed_scaling_factor: Number = 1.0
+
+    def has_experts(self, layer: int) -> bool:
+        if not self.n_routed_experts:
+            return False
+        if self.mlp_layer_types is None:
+            return layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
+        meanings = {"sparse": True, "dense": False}
+        return per_layer("mlp_layer_types", self.mlp_layer_types, self.num_hidden_layers, meanings)[layer]
+
+
+def sigmoid_routing(config: MoeConfig) -> Routing:
+    """DeepSeek-V3's: experts are chosen on sigmoid scores plus a bias, among the groups with the best two."""
+    return Routing(
+        top_k=config.num_experts_per_tok,
+        sigmoid=True,
+        groups=config.n_group,
+        kept_groups=config.topk_group,
+        group_top=min(2, config.n_routed_experts // config.n_group),
+        normalise=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+    )
+
+
+class MoeSpec:
+    def __init__(self, config: MoeConfig, routing: Routing) -> None:
+        for key in ("moe_intermediate_size", "num_experts_per_tok"):
+            if not getattr(config, key):
+                raise ValueError(f"{key} is missing")
+        self.routing, self.hidden = routing, config.hidden_size
+        self.experts, self.width = config.n_routed_experts, config.moe_intermediate_size
+        reachable = self.experts // routing.groups * routing.kept_groups
+        if self.experts % routing.groups or not routing.top_k <= reachable <= self.experts:
+            raise ValueError("n_routed_experts, n_group, topk_group and num_experts_per_tok do not fit together")
+        shared_width = self.width * config.n_shared_experts
+        self.shared = MlpSpec(config, shared_width, "mlp.shared_experts") if shared_width else None
+
+    def tensors(self, groups: Groups) -> Entries:
+        yield "mlp.gate.weight", Entry((self.experts, self.hidden))
+        if self.routing.sigmoid:
+            yield "mlp.gate.e_score_correction_bias", Entry((self.experts,), "float32")
+        if self.shared:
+            yield from self.shared.tensors(groups)
+        mine = share(groups.experts, self.experts, "routed experts")
+        for expert in range(self.experts):
+            parts = None if expert in mine else ()
+            yield from under(f"mlp.experts.{expert}", mlp_tensors(self.hidden, self.width, parts, routed=True))
+
+    def token_bytes(self, groups: Groups, value_bytes: int) -> int:
+        routed = self.routing.top_k * (4 * self.width + 2 * self.hidden)
+        shared = 4 * self.shared.width if self.shared else 0
+        scores = 4 * self.experts  # float32
+        return (routed + shared) * value_bytes + scores * 4
+
+    def load(self, ctx: Context, weights: Weights, block: str) -> "MixtureOfExperts":
+        return MixtureOfExperts(self, ctx, weights, block)
+
+
+class MixtureOfExperts:
+    def __init__(self, spec: MoeSpec, ctx: Context, weights: Weights, block: str) -> None:
+        self.dense, self.group, self.routing = ctx.dense, ctx.groups.experts, spec.routing
+        self.gate = weights.tensor(f"{block}.mlp.gate.weight")
+        self.bias = weights.tensor(f"{block}.mlp.gate.e_score_correction_bias") if spec.routing.sigmoid else None
+        self.shared = spec.shared.load(ctx, weights, block) if spec.shared else None
+        self.one_sum = ctx.groups.experts == ctx.groups.tensor  # the same ranks hold the routed and the shared terms
+        mine = self.group.share(spec.experts)
+        gate_up, down = map(ctx.dense.pack, _read_stacks(weights, f"{block}.mlp.experts", mine))
+        self.experts = Experts(gate_up, down, mine.start, self.group.size)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        ids, weights = self.dense.route(x, self.gate, self.bias, self.routing)
+        routed = self.dense.experts(x, ids, weights, self.experts)
+        if self.shared is None:
+            return self.group.all_reduce(routed)
+        if self.one_sum:
+            return self.group.all_reduce(routed.add_(self.shared.partial(x)))
+        return self.group.all_reduce(routed).add_(self.shared(x))
+
+
+def _read_stacks(weights: Weights, prefix: str, numbers: range) -> list[Weight]:
+    """What `read_mlp` returns, stacked. Only one expert at a time is held twice."""
+    stacks: list[Weight] = []
+    for index, number in enumerate(numbers):
+        expert = read_mlp(weights, f"{prefix}.{number}")
+        stacks = stacks or [_empty_stack(weight, len(numbers)) for weight in expert]
+        for stack, weight in zip(stacks, expert, strict=True):
+            stack.values[index] = weight.values
+            if stack.scales is not None and weight.scales is not None:
+                stack.scales[index] = weight.scales
+    return stacks
+
+
+def _empty_stack(like: Weight, count: int) -> Weight:
+    scales = None if like.scales is None else like.scales.new_empty((count, *like.scales.shape))
+    return Weight(like.values.new_empty((count, *like.values.shape)), scales)

@@ -1,0 +1,56 @@
+"""The gated MLP, whose width the tensor group splits."""
+
+from dataclasses import dataclass
+
+import torch
+
+from baton_kernels.arithmetic import ceil_div
+from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
+from baton_workers.models.layers.config import DecoderConfig
+from baton_workers.models.layers.context import Context
+from baton_workers.models.loading.manifest import Entries, Entry, share, under
+from baton_workers.models.loading.weights import Weights, join_rows, pad_to_blocks
+from baton_workers.parallel.groups import Groups
+
+
+def mlp_tensors(hidden: int, width: int, parts: tuple[range, ...] | None, routed: bool = False) -> Entries:
+    yield "gate_proj.weight", Entry((width, hidden), "matrix", 0, parts, routed)
+    yield "up_proj.weight", Entry((width, hidden), "matrix", 0, parts, routed)
+    yield "down_proj.weight", Entry((hidden, width), "matrix", 1, parts, routed)
+
+
+def read_mlp(weights: Weights, prefix: str) -> tuple[Weight, Weight]:
+    """The gate above the up projection, and the down projection."""
+    gate, up, down = (weights.matrix(f"{prefix}.{name}_proj.weight") for name in ("gate", "up", "down"))
+    return join_rows([pad_to_blocks(gate, 0), pad_to_blocks(up, 0)]), pad_to_blocks(down, 1)
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    config: DecoderConfig
+    width: int
+    name: str = "mlp"  # within its block
+
+    def tensors(self, groups: Groups) -> Entries:
+        unit, units = (WEIGHT_BLOCK, "fp8 blocks") if self.config.fp8 else (1, "rows")
+        mine = share(groups.tensor, self.width, f"{units} in {self.name}", unit)
+        return under(self.name, mlp_tensors(self.config.hidden_size, self.width, (mine,)))
+
+    def token_bytes(self, groups: Groups, value_bytes: int) -> int:
+        return 4 * ceil_div(self.width, groups.tensor.size) * value_bytes
+
+    def load(self, ctx: Context, weights: Weights, block: str) -> "Mlp":
+        return Mlp(ctx, weights, f"{block}.{self.name}")
+
+
+class Mlp:
+    def __init__(self, ctx: Context, weights: Weights, prefix: str) -> None:
+        self.dense, self.group = ctx.dense, ctx.groups.tensor
+        self.gate_up, self.down = map(ctx.dense.pack, read_mlp(weights, prefix))
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self.group.all_reduce(self.partial(x))
+
+    def partial(self, x: torch.Tensor) -> torch.Tensor:
+        """This rank's term of the sum."""
+        return self.dense.mlp(x, self.gate_up, self.down)

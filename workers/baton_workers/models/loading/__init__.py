@@ -1,0 +1,1 @@
+"""Reading a checkpoint: its files, its config and its tensors."""

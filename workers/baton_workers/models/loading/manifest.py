@@ -1,0 +1,77 @@
+"""The words in which layers list their tensors: the published name, the shape, and the part that a rank holds."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from baton_kernels.arithmetic import ceil_div
+from baton_kernels.dense.interface import WEIGHT_BLOCK
+from baton_runtime.errors import StartupError
+from baton_workers.models.interface import Placement
+from baton_workers.parallel.groups import Group
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    held_as: Literal["matrix", "dtype", "float32"] = "dtype"  # a matrix stays in fp8 if it comes so
+    dim: int = 0
+    parts: tuple[range, ...] | None = None  # what the rank holds along `dim`; None is all
+    routed: bool = False  # of a routed expert: held in a stack, and read only by the tokens that choose it
+
+    @property
+    def ranges(self) -> tuple[range, ...]:
+        return (range(self.shape[self.dim]),) if self.parts is None else self.parts
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        return (*self.shape[: self.dim], sum(map(len, self.ranges)), *self.shape[self.dim + 1 :])
+
+    @property
+    def held_values(self) -> int:
+        return math.prod(self.held_shape)
+
+    def held_bytes(self, placement: Placement, fp8: bool) -> int:
+        if fp8 and self.held_as == "matrix":
+            # A CPU may repack a matrix in float16, though not a stack of experts.
+            value_bytes = 2 if placement.device.type == "cpu" and not self.routed else 1
+            block_bytes = WEIGHT_BLOCK**2 * value_bytes + 4
+            return math.prod(map(blocks, self.held_shape)) * block_bytes
+        return self.held_values * (4 if self.held_as == "float32" else placement.dtype.itemsize)
+
+
+Entries = Iterator[tuple[str, Entry]]
+
+
+def blocks(size: int) -> int:
+    return ceil_div(size, WEIGHT_BLOCK)
+
+
+def under(prefix: str, entries: Iterable[tuple[str, Entry]]) -> Entries:
+    return ((f"{prefix}.{name}", entry) for name, entry in entries)
+
+
+def share(group: Group, total: int, what: str, unit: int = 1) -> range:
+    """The rank's part of `total`. Refuses a group so large that some rank would get nothing."""
+    if (units := ceil_div(total, unit)) < group.size:
+        raise StartupError(f"--tensor-parallel-size {group.size} is more than the model's {units} {what}")
+    return group.share(total, unit)
+
+
+def by_head(heads: Iterable[range], width: int) -> tuple[range, ...]:
+    """The rows or columns of `heads`, in a matrix that has `width` of them for each head."""
+    return tuple(range(run.start * width, run.stop * width) for run in heads)
+
+
+def require_whole_blocks(entries: dict[str, Entry], group: Group) -> None:
+    """An fp8 block has one scale, so it cannot be shared by two ranks."""
+    for name, entry in entries.items():
+        if entry.held_as != "matrix":
+            continue
+        cuts = {edge for part in entry.ranges for edge in (part.start, part.stop)} - {entry.shape[entry.dim]}
+        if any(cut % WEIGHT_BLOCK for cut in cuts):
+            raise StartupError(
+                f"--tensor-parallel-size {group.size} would cut {name} inside its fp8 blocks of {WEIGHT_BLOCK}"
+            )
