@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The GPU libraries are large, so they are installed only where there is a card to use them. They need an older torch.
+# The GPU libraries are large, so they are installed only where there is a card to use them.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
-TORCH := $(if $(GPU),2.11.0,2.13.0)
-INSTALL := $(BIN)/pip install --quiet torch==$(TORCH) --editable
+PINS := $(if $(GPU),.venv/constraints-gpu.txt,constraints.txt)
+INSTALL := $(BIN)/pip install --quiet --constraint $(PINS) --editable
+# `make quick` leaves out these folders, whose tests start servers with real models.
+SLOW := tests/e2e tests/ops tests/surface benchmarks/tests
 
-.PHONY: serve test
+.PHONY: serve test quick
 
 serve: .venv/installed
 	exec $(BIN)/baton serve $(ARGS)
@@ -17,10 +19,17 @@ test: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest $(ARGS)
 
+quick: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore=,$(SLOW)) $(ARGS)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
+# The gpu extra names its own, older torch.
+.venv/constraints-gpu.txt: constraints.txt | $(BIN)/pip
+	grep -v '^torch==' $< > $@
+
+.venv/installed: pyproject.toml $(PINS) | $(BIN)/pip
 	$(INSTALL) '.$(GPU)'
 	touch $@
 

@@ -16,7 +16,9 @@ RUN pip install ${TORCH}
 
 ARG EXTRAS="[gpu,nixl]"
 COPY . /tmp/baton
-RUN pip install "/tmp/baton${EXTRAS}" && rm -rf /tmp/baton
+RUN grep -v '^torch==' /tmp/baton/constraints.txt > /tmp/baton/others.txt \
+    && pip install --constraint /tmp/baton/others.txt "/tmp/baton${EXTRAS}" \
+    && rm -rf /tmp/baton
 
 # The containers share the host's PID namespace, so the id is one that no user of the host is likely to have.
 # A new volume takes its owner from the folder that it is mounted on.

@@ -1,8 +1,6 @@
 """The kernels compile with one release of Triton, and every way to a GPU must lead to it."""
 
-import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,9 +16,3 @@ def test_another_triton_or_none_is_refused_by_name(monkeypatch, version):
     monkeypatch.setitem(sys.modules, "triton", version and SimpleNamespace(__version__=version))
     with pytest.raises(StartupError, match=f"need Triton 3.6, and {version or 'none'} is installed"):
         require_triton()
-
-
-@pytest.mark.parametrize(("gpu", "wanted"), [("[gpu]", "2.11.0 --editable '.[gpu]'"), ("", "2.13.0 --editable '.'")])
-def test_make_installs_the_torch_that_the_machine_needs(gpu, wanted):
-    command = ["make", "--dry-run", "--always-make", "serve", f"GPU={gpu}"]
-    assert f"torch=={wanted}" in subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
