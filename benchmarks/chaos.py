@@ -99,7 +99,8 @@ class Memory:
     def sample(self, served: Part) -> None:
         self.count += 1
         for process in (psutil.Process(served.pid), *served.descendants()):
-            name, memory = next(word for word in process.cmdline() if word.startswith("baton_")), process.memory_info()
+            name = next(word for word in process.cmdline() if word.startswith("baton_"))
+            memory = process.memory_info()
             self.samples.setdefault((name, process.pid), []).append((memory.rss - memory.shared) / 2**20)
 
     def sizes(self) -> dict[str, tuple[int, int]]:
@@ -136,20 +137,21 @@ class Chaos:
 
     def disturb(self, bodies: list[Body], wanted: list[Any], number: signal.Signals, leavers: int) -> None:
         generator = self.generator
-        calls = [(partial(answer, self.router, body), each) for body, each in zip(bodies, wanted, strict=True)]
+        # Each call with the answer that it must get. A client that leaves gets None.
+        calls = [(partial(answer, self.router, body), expected) for body, expected in zip(bodies, wanted, strict=True)]
         for _ in range(leavers):
             call = partial(leave, self.router, make_request(generator), generator.random() ** 3)  # mostly early
             calls.insert(generator.randint(0, len(calls)), (call, None))
-        futures = {self.clients.submit(call): each for call, each in calls}
+        futures = {self.clients.submit(call): expected for call, expected in calls}
         strike_at = generator.randint(0, len(bodies) // 2)
         for count, future in enumerate(as_completed(futures)):
             if count == strike_at:
                 self.strike(number)
-            got, each = future.result(), futures[future]
-            self.counts["disconnects" if each is None else "requests"] += 1
-            if got != each:
+            got, expected = future.result(), futures[future]
+            self.counts["disconnects" if expected is None else "requests"] += 1
+            if got != expected:
                 self.counts["lost" if isinstance(got, Exception) else "wrong"] += 1
-                tqdm.write(f"wanted {each!r}\n   got {got!r}", file=sys.stderr)
+                tqdm.write(f"wanted {expected!r}\n   got {got!r}", file=sys.stderr)
 
     def run(self) -> dict[str, Any]:
         calm, stormy, wanted = Memory(), Memory(), []
@@ -160,7 +162,7 @@ class Chaos:
                 raise errors[0]
             self.settle(calm)
         for index, number in enumerate(tqdm(self.faults, "disturbed")):
-            leavers = len(range(index, self.settings.disconnects, len(self.faults)))
+            leavers = len(range(index, self.settings.disconnects, len(self.faults)))  # dealt out to the rounds in turn
             self.disturb(self.rounds[index], wanted[index], number, leavers)
             self.settle(stormy)
         return dict(sorted(self.counts.items())) | {

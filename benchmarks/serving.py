@@ -67,12 +67,22 @@ async def _run(report: Report, rehearsal: Figures | None) -> None:
     await report.measure("cpu", lambda: cpu.measure(report.log))
 
 
+def _wanted(settings: ServingSettings) -> list[str]:
+    parts: list[str] = list(settings.only)
+    if not parts and settings.rehearse:
+        parts = ["gpu"]
+    elif not parts:
+        parts = ["router", "cpu", "gpu"] if count_gpus() else ["router", "cpu"]
+    if "gpu" in parts:
+        parts += gpu.PARTS
+    return parts
+
+
 def main() -> None:
     settings = flags.parse(ServingSettings)
-    chosen = settings.only or (["gpu"] if settings.rehearse else ["router", "cpu", *["gpu"] * (count_gpus() > 0)])
     try:
         rehearsal = json.loads(settings.rehearse.read_bytes()) if settings.rehearse else None
-        report = Report(settings.json_file.resolve(), HEADLINES, [*chosen, *(gpu.PARTS if "gpu" in chosen else ())])
+        report = Report(settings.json_file.resolve(), HEADLINES, _wanted(settings))
     except (OSError, ValueError) as error:
         raise StartupError(str(error)) from None
     uvloop.run(_run(report, rehearsal))

@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -35,6 +35,10 @@ def _is_list(field: FieldInfo) -> bool:
     return get_origin(field.annotation) is list
 
 
+def _is_secret(field: FieldInfo) -> bool:
+    return not field.repr
+
+
 def _argument(field: FieldInfo) -> dict[str, Any]:
     text = field.description or ""
     if field.default and isinstance(field.default, str | int | float):
@@ -49,6 +53,25 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
     return options
 
 
+def _split_commas(texts: str | list[str]) -> list[str]:
+    joined = texts if isinstance(texts, str) else ",".join(texts)
+    return [item.strip() for item in joined.split(",") if item.strip()]
+
+
+def _explain(error: ValidationError, fields: Mapping[str, FieldInfo], sources: Mapping[str, str]) -> str:
+    """One line on the first fault, which names the flag or variable that it came from and shows no secret."""
+    fault = error.errors()[0]
+    reason = fault["msg"].removeprefix("Value error, ")
+    if not fault["loc"]:  # each setting is valid, but they do not go together
+        return reason
+    name = str(fault["loc"][0])
+    if name not in sources:
+        return f"set {variable(name)} or {flag(name)}"
+    if _is_secret(fields[name]):
+        return f"{sources[name]}: {reason}"
+    return f"{sources[name]} {fault['input']!r}: {reason}"
+
+
 def parse(kind: type[S], argv: Sequence[str] | None = None, prog: str | None = None) -> S:
     """A flag wins over its variable, and an empty variable is unset. A list is repeated or has commas."""
     epilog = "Each --some-flag is also read from the variable BATON_SOME_FLAG."
@@ -56,29 +79,21 @@ def parse(kind: type[S], argv: Sequence[str] | None = None, prog: str | None = N
     fields = {field.alias or name: field for name, field in kind.model_fields.items()}
     for name, field in fields.items():
         parser.add_argument(flag(name), **_argument(field))
-    given = vars(parser.parse_args(argv))
+    arguments = vars(parser.parse_args(argv))
 
-    values = {}
+    values, sources = {}, {}
     for name, field in fields.items():
-        value = given[name] if given[name] is not None else os.environ.get(variable(name)) or None
-        if value is not None and _is_list(field):
-            joined = value if isinstance(value, str) else ",".join(value)
-            value = [item.strip() for item in joined.split(",") if item.strip()]
-        if value is not None:
-            values[name] = value
+        if arguments[name] is not None:
+            value, sources[name] = arguments[name], flag(name)
+        elif os.environ.get(variable(name)):
+            value, sources[name] = os.environ[variable(name)], variable(name)
+        else:
+            continue
+        values[name] = _split_commas(value) if _is_list(field) else value
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[0]
-        reason = first["msg"].removeprefix("Value error, ")
-        if not first["loc"]:
-            raise StartupError(reason) from None
-        name = str(first["loc"][0])
-        if name not in values:
-            raise StartupError(f"set {variable(name)} or {flag(name)}") from None
-        source = variable(name) if given[name] is None else flag(name)
-        shown = f" {first['input']!r}" if fields[name].repr else ""
-        raise StartupError(f"{source}{shown}: {reason}") from None
+        raise StartupError(_explain(error, fields, sources)) from None
 
 
 def to_argv(settings: BaseModel) -> list[str]:
@@ -86,12 +101,14 @@ def to_argv(settings: BaseModel) -> list[str]:
     argv = []
     for name, field in type(settings).model_fields.items():
         value = getattr(settings, name)
-        if not field.repr or value == field.default:
+        if _is_secret(field) or value == field.default:
             continue
         if isinstance(value, bool):
-            argv.append(flag(name if value else f"no_{name}"))
+            argv.append(flag(name) if value else flag(f"no_{name}"))
+        elif isinstance(value, list):
+            argv += [f"{flag(name)}={item}" for item in value]
         else:
-            argv += [f"{flag(name)}={item}" for item in (value if isinstance(value, list) else [value])]
+            argv.append(f"{flag(name)}={value}")
     return argv
 
 
@@ -100,7 +117,7 @@ def to_env(settings: BaseModel) -> dict[str, str]:
     env = dict(os.environ)
     for name, field in type(settings).model_fields.items():
         env.pop(variable(name), None)
-        if not field.repr and getattr(settings, name) is not None:
+        if _is_secret(field) and getattr(settings, name) is not None:
             env[variable(name)] = getattr(settings, name)
     return env
 

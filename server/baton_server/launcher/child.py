@@ -17,6 +17,7 @@ from baton_runtime.settings import Settings
 
 TICK_SECONDS = 0.1
 PROBE_SECONDS = 1
+STARTING_PROBE_SECONDS = 0.2
 FIRST_START_TRIES = 3
 MAX_BACKOFF_SECONDS = 30
 
@@ -37,7 +38,11 @@ class Child:
     hang_seconds: float
     process: subprocess.Popen[bytes] | None = None
     has_been_well: bool = False
-    failed_starts: int = 0  # in a row
+    failed_starts: int = 0  # in a row; a start counts as failed until the child is first found well
+
+    @property
+    def _is_starting(self) -> bool:
+        return self.failed_starts > 0
 
     async def keep_running(self) -> None:
         """Raises `StartupError` if starting it again would not help."""
@@ -57,24 +62,29 @@ class Child:
 
     async def _watch(self, process: subprocess.Popen[bytes]) -> int:
         """Its exit code. Time is counted in ticks, so that a launcher that was itself held up blames nobody."""
-        unwell = 0.0
+        unwell_seconds = 0.0
 
         async def keep_probing() -> None:
-            nonlocal unwell
+            nonlocal unwell_seconds
             while True:
                 if await self.probe():
-                    unwell, self.failed_starts, self.has_been_well = 0, 0, True
-                await asyncio.sleep(TICK_SECONDS * 2 if self.failed_starts else PROBE_SECONDS)
+                    unwell_seconds = 0
+                    self.failed_starts = 0
+                    self.has_been_well = True
+                await asyncio.sleep(STARTING_PROBE_SECONDS if self._is_starting else PROBE_SECONDS)
 
-        prober, status = asyncio.create_task(keep_probing()), psutil.Process(process.pid).status
+        watched = psutil.Process(process.pid)
+        prober = asyncio.create_task(keep_probing())
         try:
             while (code := process.poll()) is None:
-                loading = self.failed_starts and status() != psutil.STATUS_STOPPED  # which may take any time
-                unwell = 0 if loading else unwell + TICK_SECONDS
-                if unwell > self.hang_seconds + PROBE_SECONDS:
+                if self._is_starting and watched.status() != psutil.STATUS_STOPPED:
+                    unwell_seconds = 0  # loading may take any time
+                else:
+                    unwell_seconds += TICK_SECONDS
+                if unwell_seconds > self.hang_seconds + PROBE_SECONDS:
                     log.warning("the %s has hung for %g s; killing it", self.name, self.hang_seconds)
                     process.kill()
-                    unwell = 0
+                    unwell_seconds = 0
                 await asyncio.sleep(TICK_SECONDS)
         finally:
             prober.cancel()

@@ -19,6 +19,8 @@ from baton_runtime.settings import (
     WorkerSettings,
 )
 
+CUDA_SUCCESS = 0
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -34,19 +36,23 @@ def count_gpus() -> int:
     except OSError:
         return 0
     count = ctypes.c_int()
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    if driver.cuInit(0) != CUDA_SUCCESS or driver.cuDeviceGetCount(ctypes.byref(count)) != CUDA_SUCCESS:
+        return 0
+    return count.value
 
 
 def place(ranks: list[int], gpus: int) -> list[tuple[int, ...]]:
     """Each worker's GPUs, handed out in order. With too few, workers take turns over groups of the widest's size."""
     if not gpus:
         return [()] * len(ranks)
+    widest = max(ranks)
     if sum(ranks) <= gpus:
         starts = [sum(ranks[:index]) for index in range(len(ranks))]
-    elif max(ranks) <= gpus:
-        starts = [index % (gpus // max(ranks)) * max(ranks) for index in range(len(ranks))]
+    elif widest <= gpus:
+        groups = gpus // widest
+        starts = [(index % groups) * widest for index in range(len(ranks))]
     else:
-        raise StartupError(f"a tensor-parallel size of {max(ranks)} needs as many GPUs, and there are {gpus}")
+        raise StartupError(f"a tensor-parallel size of {widest} needs as many GPUs, and there are {gpus}")
     return [tuple(range(start, start + count)) for start, count in zip(starts, ranks, strict=True)]
 
 
@@ -58,12 +64,13 @@ def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], 
 
     router_port = reserve(settings.host, settings.port)  # only the router listens on --host
     placed = place([ranks for _, ranks in settings.workers], gpus)
-    shared = [gpu for gpu in range(gpus) if len({group for group in placed if gpu in group}) > 1]
-    if shared and not settings.num_pages:  # each cache would size itself to all of the free memory
-        raise StartupError(f"workers of unequal size would keep two caches on GPU {shared[0]}; give --num-pages")
-    caches = {
-        group: CacheSettings(**passed_on(LeaseSettings), port=reserve(LOOPBACK, 0)) for group in dict.fromkeys(placed)
-    }
+    groups = list(dict.fromkeys(placed))  # workers on the same GPUs share a cache
+    for gpu in range(gpus):
+        caches_here = sum(gpu in group for group in groups)
+        if caches_here > 1 and not settings.num_pages:  # each cache would size itself to all of the free memory
+            raise StartupError(f"workers of unequal size would keep two caches on GPU {gpu}; give --num-pages")
+    caches = {group: CacheSettings(**passed_on(LeaseSettings), port=reserve(LOOPBACK, 0)) for group in groups}
+    first_gpus = [group[0] if group else None for group in placed]
     workers = [
         WorkerSettings(
             **passed_on(ModelSettings) | {"tensor_parallel_size": ranks},
@@ -71,9 +78,9 @@ def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], 
             port=reserve(LOOPBACK, 0),
             cache=f"{LOOPBACK}:{caches[group].port}",
             gpus=list(group),
-            workers_per_device=sum(other[:1] == group[:1] for other in placed),
+            workers_per_device=first_gpus.count(first_gpu),
         )
-        for (role, ranks), group in zip(settings.workers, placed, strict=True)
+        for (role, ranks), group, first_gpu in zip(settings.workers, placed, first_gpus, strict=True)
     ]
     urls = [lifetime.http_url(worker.host, worker.port) for worker in workers]
     router = RouterSettings(**passed_on(GatewaySettings) | {"port": router_port}, worker=urls)

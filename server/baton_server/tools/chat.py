@@ -43,7 +43,8 @@ def _speed(trace: Trace) -> str:
 
 
 async def _answer(client: Client, body: dict[str, Any]) -> str:
-    trace, answer, reasoned, cut = Trace(), "", False, False
+    trace, answer = Trace(), ""
+    reasoned = cut = False
     try:
         async for piece in client.stream(body):
             trace.add(piece)
@@ -54,7 +55,8 @@ async def _answer(client: Client, body: dict[str, Any]) -> str:
                 _note("")
             print(_CONTROLS.sub("", piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
             answer += piece.text
-            cut |= piece.finish_reason == "length"
+            if piece.finish_reason == "length":
+                cut = True
     finally:
         if trace.arrivals:
             print(flush=True)

@@ -108,6 +108,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             draw(earlier + measured).savefig(settings.plot)
     except OSError as error:
         raise StartupError(str(error)) from None
-    errors = sum((Counter(point.errors) for run in measured for point in run.points), Counter[str]())
+    errors = Counter[str]()
+    for run in measured:
+        for point in run.points:
+            errors.update(point.errors)
     if errors:
         sys.exit("\n".join(f"{count} failed: {error}" for error, count in errors.most_common(_ERRORS_SHOWN)))

@@ -91,12 +91,17 @@ _ROWS = {
 
 
 def _cell(value: str | float | None) -> str:
-    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    return f"{value:.2f}" if isinstance(value, float) else str(value)
 
 
 def table(points: Sequence[Point]) -> str:
     """A column for each point."""
-    titles = max(map(len, _ROWS.values()))
+    title_width = max(map(len, _ROWS.values()))
     cells = {title: [_cell(getattr(point, name)) for point in points] for name, title in _ROWS.items()}
     width = max(len(cell) for row in cells.values() for cell in row) + 2
-    return "\n".join(title.ljust(titles) + "".join(cell.rjust(width) for cell in row) for title, row in cells.items())
+    lines = []
+    for title, row in cells.items():
+        lines.append(title.ljust(title_width) + "".join(cell.rjust(width) for cell in row))
+    return "\n".join(lines)

@@ -47,9 +47,9 @@ class Workload(Settings):
         if self.vocab_size:
             return {**body, "prompt": prompt, "return_token_ids": True}
         text = " ".join(_WORDS[index] for index in prompt)
-        return body | (
-            {"messages": [{"role": "user", "content": text}]} if self.endpoint == "chat" else {"prompt": text}
-        )
+        if self.endpoint == "chat":
+            return {**body, "messages": [{"role": "user", "content": text}]}
+        return {**body, "prompt": text}
 
     def bodies(self, rng: random.Random, count: int) -> list[Body]:
         prefixes: list[list[int]] = [[]]
