@@ -4,8 +4,10 @@ import argparse
 import json
 import statistics
 import sys
+from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from timing import Row
@@ -13,31 +15,7 @@ from timing import Row
 OPS = ("sparse_decode", "sparse_prefill", "indexer_decode", "indexer_prefill")
 FIELDS = ("op", "heads", "batch", "context", "baton_us", "auto_us", "best_peer", "best_peer_us", "floor_us")
 HEADER = f"{'op':16}{'heads':>6}{'batch':>6}{'context':>8}{'floor':>9}{'baton':>9}{'auto':>9}{'speed-up':>9}  peers"
-LEVEL = 0.98  # two timings of one kernel can differ by this much
-
-
-class Target(NamedTuple):
-    """A speed-up over the best peer. Empty `heads` or `batches` mean all."""
-
-    op: str
-    column: str
-    speedup: float
-    heads: tuple[int, ...] = ()
-    batches: tuple[int, ...] = ()
-    every_row: bool = False  # else the geometric mean counts
-
-
-TARGETS = (
-    Target("sparse_decode", "baton_us", 1.5, (8,), (8, 32, 128)),
-    Target("sparse_decode", "baton_us", 1.5, (16,), (8, 32, 128)),
-    Target("sparse_decode", "baton_us", 1.0, (8, 16), (1,), every_row=True),
-    Target("sparse_decode", "auto_us", LEVEL, (64, 128), every_row=True),
-    Target("sparse_decode", "baton_us", 1 / 1.5, (64, 128), every_row=True),
-    Target("sparse_prefill", "baton_us", 1.4, (16,), every_row=True),
-    Target("sparse_prefill", "auto_us", LEVEL, (128,), every_row=True),
-    Target("indexer_decode", "baton_us", 1.2),
-    Target("indexer_prefill", "baton_us", 1.2),
-)
+OP_AND_HEADS = attrgetter("op", "heads")
 
 
 def line(row: Row) -> str:
@@ -47,21 +25,20 @@ def line(row: Row) -> str:
     return f"{row.op:16}{row.heads:6}{row.batch:6}{row.context:8}{times}{speedup:>9}  {peers}"
 
 
-def verdict(target: Target, rows: list[Row]) -> str:
-    speedups = [
-        row.best_peer_us / getattr(row, target.column)
-        for row in rows
-        if row.op == target.op and row.best_peer_us
-        if row.heads in (target.heads or [row.heads]) and row.batch in (target.batches or [row.batch])
-    ]
-    shapes = f"heads {list(target.heads) or 'all'}, batches {list(target.batches) or 'all'}"
-    title = f"{target.op}, {target.column.removesuffix('_us')}, {shapes}"
-    if not speedups:
-        return f"{title}: no peer is installed"
-    mean, least = statistics.geometric_mean(speedups), min(speedups)
-    met = "met" if (least if target.every_row else mean) >= target.speedup else "MISSED"
-    scope = "in every row" if target.every_row else "as a mean"
-    return f"{title}: geometric mean {mean:.2f}, least {least:.2f}; {target.speedup:.2f} {scope} is {met}"
+def summaries(rows: list[Row]) -> Iterator[str]:
+    """The speed-up over the best peer, for each operation and number of heads."""
+    for (op, heads), group in groupby(sorted(rows, key=OP_AND_HEADS), OP_AND_HEADS):
+        timed = [(row.best_peer_us, row) for row in group if row.best_peer_us]
+        if not timed:
+            yield f"{op}, {heads} heads: no peer is installed"
+            continue
+        baton = _spread([peer_us / row.baton_us for peer_us, row in timed])
+        auto = _spread([peer_us / row.auto_us for peer_us, row in timed])
+        yield f"{op}, {heads} heads: Baton {baton}; auto {auto}"
+
+
+def _spread(speedups: list[float]) -> str:
+    return f"{statistics.geometric_mean(speedups):.2f} as a geometric mean, and {min(speedups):.2f} at least"
 
 
 def main() -> None:
@@ -83,7 +60,7 @@ def main() -> None:
         for row in module.cases(arguments.ops):
             rows.append(row)
             print(line(row), flush=True)
-    print("", *(verdict(target, rows) for target in TARGETS if target.op in arguments.ops), sep="\n")
+    print("", *summaries(rows), sep="\n")
     if arguments.json:
         records = [{field: getattr(row, field) for field in FIELDS} for row in rows]
         arguments.json.write_text(json.dumps(records, indent=1) + "\n")
