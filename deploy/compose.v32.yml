@@ -49,7 +49,7 @@ services:
     command: >-
       worker --role ${ROLE:?set it to prefill or decode} --port 8100 --cache ${HOST_ADDRESS}:8200
       --router http://${ROUTER_ADDRESS:?set it to the HOST_ADDRESS of the host that runs the router}:8000
-      --model /model --served-model-name deepseek-ai/DeepSeek-V3.2 --trust-remote-code
+      --model /model --served-model-name deepseek-ai/DeepSeek-V3.2
       --device cuda --tensor-parallel-size 8
     environment: *environment
     volumes:

@@ -53,7 +53,7 @@ class ModelSettings(LeaseSettings, DrainSettings):
     served_model_name: str | None = Field(default=None, description="the name in the API (default: the --model text)")
     load_format: Literal["auto", "dummy"] = Field(default="auto", description="dummy makes random weights")
     chat_template: str | None = Field(default=None, description="a Jinja file to use instead of the checkpoint's")
-    trust_remote_code: bool = Field(default=False, description="run the checkpoint's own chat encoder")
+    trust_remote_code: bool = Field(default=False, description="has no effect: a checkpoint's code never runs")
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto uses a GPU if there is one")
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         default="auto", description="auto is bfloat16 on a GPU and float32 on the CPU"

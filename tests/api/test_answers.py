@@ -11,6 +11,7 @@ from testkit.checkpoints import EOS_ID
 from tests.api.scripted import HELLO, MAX_MODEL_LEN, Worker, logprob_of
 from tests.api.test_handoff import GLM_CALL, JSON, SCHEMA, TOOLS
 from tests.text import folders
+from tests.text.calls import write_v3, write_v31
 
 DSML_CALL = (
     '\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="f">\n'
@@ -129,17 +130,38 @@ def test_chat_logprobs_spell_the_answer_in_bytes(worker):
     [
         (folders.glm, f"hm</think>ok{GLM_CALL}", "hm"),
         (folders.deepseek, f"hm</think>ok{DSML_CALL}", "hm"),
+        (folders.v3, "hm</think>ok" + write_v3([("f", {"a": "é"})]), "hm"),
+        (folders.v31, "hm</think>ok" + write_v31([("f", {"a": "é"})]), "hm"),
         (folders.chatml, f"ok\n{JSON_CALL}", None),
     ],
 )
 def test_reasoning_and_calls_are_taken_out_of_the_content(tmp_path, make, said, reasoning):
-    worker = Worker(make(tmp_path), trust_remote_code=True)
+    worker = Worker(make(tmp_path))
     worker.say(said)
     choice = chat(worker, tools=TOOLS, chat_template_kwargs={"thinking": True})
     ((_, name, arguments),) = calls_of(choice)
     assert (choice.finish_reason, choice.message.content, name, arguments) == ("tool_calls", "ok", "f", '{"a": "é"}')
     extra = choice.message.model_extra
     assert extra.get("reasoning") == extra.get("reasoning_content") == reasoning
+
+
+@pytest.mark.parametrize(
+    ("said", "options", "reasoning", "content", "finish"),
+    [
+        ("Task: water.</think>Done. Task: more", {"stop": "Task:"}, "Task: water.", "Done. ", "stop"),
+        ("a</think>b c", {"stop": ["ab", "think"]}, "a", "b c", "stop"),
+        (f"hm</think>ok{GLM_CALL}", {"stop": ["é", "k!"]}, "hm", "ok", "tool_calls"),
+        ("Watered. Task: more", {"stop": "Task:"}, "Watered. Task: more", "Watered. ", "stop"),
+        ("xyz", {"max_tokens": 2}, "xy", "", "length"),
+        (f"Dry.{GLM_CALL}", {}, "Dry.", None, "tool_calls"),
+        ("hm</think><tool_call>f<arg_key>a</arg_key><arg_value>x", {}, "hm", None, "stop"),
+    ],
+)
+def test_how_an_answer_with_reasoning_ends(tmp_path, said, options, reasoning, content, finish):
+    worker = Worker(folders.glm(tmp_path))
+    worker.say(said)
+    choice = chat(worker, tools=TOOLS, **options)
+    assert (choice.message.reasoning, choice.message.content, choice.finish_reason) == (reasoning, content, finish)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +177,7 @@ def test_how_many_calls_an_answer_may_make(worker, options, calls):
 @pytest.mark.parametrize("make", [folders.chatml, folders.glm, folders.deepseek])
 @pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "f"}}])
 def test_a_forced_call_fits_its_schema_whatever_the_model_would_say(tmp_path, make, tool_choice):
-    worker = Worker(make(tmp_path), trust_remote_code=True)
+    worker = Worker(make(tmp_path))
     choice = chat(worker, tools=TOOLS, tool_choice=tool_choice, reasoning_effort="none")
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     assert {(name, fits_schema(arguments)) for _, name, arguments in calls_of(choice)} == {("f", True)}

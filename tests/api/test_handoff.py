@@ -31,6 +31,8 @@ CASES = {
     "false start of a stop": ("xy xyz", {"prompt": "a", "stop": "xyz"}),
     "some choices end at once": (None, {"prompt": "a", "n": 4, "max_tokens": 3, "stop_token_ids": list(range(200))}),
     "reasoning and a call": (f"hm</think>ok{GLM_CALL}", CHAT | {"tools": TOOLS, "logprobs": True, "top_logprobs": 1}),
+    "a call within the reasoning": (f"hm{GLM_CALL}", CHAT | {"tools": TOOLS, "stop": "m"}),
+    "reasoning that is the answer": ("hm, so", CHAT | {"stop": ","}),
     "grammar after reasoning": ("hm</think>", CHAT | {"response_format": JSON, "n": 2}),
     "forced call": ("</think>", CHAT | {"tools": TOOLS, "tool_choice": {"function": {"name": "f"}}}),
 }

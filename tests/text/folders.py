@@ -1,4 +1,4 @@
-"""Checkpoint folders without weights, in the three chat formats."""
+"""Checkpoint folders without weights, in each chat format."""
 
 import json
 
@@ -22,17 +22,19 @@ GLM_TEMPLATE = """[gMASK]<sop>
 {%- endfor %}
 {%- if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}{% endif %}"""
 
-ENCODER = """
-import json
-
-def encode_messages(messages, thinking_mode):
-    text = "<｜begin▁of▁sentence｜>"
-    for message in messages:
-        text += json.dumps(message.get("tools", []), ensure_ascii=False) + "<｜User｜>" + message["content"]
-        for call in message.get("tool_calls", []):
-            text += "<｜DSML｜invoke>" + str(json.loads(call["function"]["arguments"]))
-    return text + "<｜Assistant｜>" + {"thinking": "<think>", "chat": "</think>"}[thinking_mode]
-"""
+# Like the published ones, it never lists the tools, and joins a call's arguments to its text as they are.
+V3_TEMPLATE = """{%- for m in messages %}
+{%- if m.role == 'system' %}{{ m.content }}
+{%- elif m.role == 'user' %}<｜User｜>{{ m.content }}
+{%- elif m.role == 'tool' %}<｜tool▁output▁begin｜>{{ m.content }}<｜tool▁output▁end｜>
+{%- else %}<｜Assistant｜></think>{{ m.content }}
+{%- if m.tool_calls %}<｜tool▁calls▁begin｜>
+{%- for call in m.tool_calls %}<｜tool▁call▁begin｜>{{ CALL }}<｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>
+{%- endif %}<｜end▁of▁sentence｜>{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<｜Assistant｜>{{ '<think>' if thinking else '</think>' }}{% endif %}"""
+V3_CALL = r"'function<｜tool▁sep｜>' + call.function.name + '\n```json\n' + call['function']['arguments'] + '\n```'"
+V31_CALL = "call.function.name + '<｜tool▁sep｜>' + call['function']['arguments'] + ''"
 
 
 def _write(folder, model_type, special=(), plain=(), **tokenizer_config):
@@ -58,13 +60,23 @@ def glm(folder):
     return _write(folder, "glm_moe_dsa", turns, tags, chat_template=None)
 
 
-def deepseek(folder):
+def deepseek(folder, model_type="deepseek_v32", template=None):
     """As in the published tokenizer, the turn markers are not special."""
-    (folder / "encoding").mkdir()
-    (folder / "encoding/encoding_dsv32.py").write_text(ENCODER)
     special = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "｜DSML｜"]
-    plain = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"]
-    return _write(folder, "deepseek_v32", special, plain, chat_template=None, eos_token={"content": special[1]})
+    plain = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "<｜tool▁sep｜>"]
+    plain += [f"<｜tool▁{name}▁{end}｜>" for name in ("calls", "call", "output") for end in ("begin", "end")]
+    return _write(folder, model_type, special, plain, chat_template=template, eos_token={"content": special[1]})
+
+
+def v3(folder):
+    return deepseek(folder, "deepseek_v3", V3_TEMPLATE.replace("CALL", V3_CALL))
+
+
+def v31(folder):
+    return deepseek(folder, "deepseek_v3", V3_TEMPLATE.replace("CALL", V31_CALL))
+
+
+ALL = [chatml, glm, deepseek, v3, v31]
 
 
 def load(folder, **settings):

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from baton_runtime.settings import DEFAULT_MODEL, ModelSettings
 from baton_workers.text.model_text import ModelText
 from baton_workers.text.vocabulary import SLICE_CHARS
 from tests.text import folders
+from tests.text.calls import write_dsml, write_v3, write_v31
 
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "é <b>", "parameters": {"type": "object"}}}]
 
@@ -28,7 +30,7 @@ def call(call_id, arguments):
 
 def encode(text, messages, **fields):
     request = ChatRequest(messages=messages, **fields)
-    return text.vocabulary("messages").encode(text.chat().render(request.messages, request))
+    return text.vocabulary("messages").encode(text.chat().render(request.messages, request).text)
 
 
 def render(text, messages, **fields):
@@ -59,9 +61,9 @@ def test_a_conversation_with_tools_is_prompted_as_transformers_prompts_it(tmp_pa
     assert found == expected["input_ids"]
 
 
-@pytest.fixture(scope="module", params=[folders.chatml, folders.glm, folders.deepseek])
+@pytest.fixture(scope="module", params=folders.ALL)
 def any_format(request, tmp_path_factory):
-    return folders.load(request.param(tmp_path_factory.mktemp("format")), trust_remote_code=True)
+    return folders.load(request.param(tmp_path_factory.mktemp("format")))
 
 
 def test_control_tokens_in_any_field_stay_text(any_format):
@@ -117,20 +119,98 @@ def test_deepseeks_turns_drop_earlier_reasoning(tmp_path, fields, opening):
     )
 
 
-def test_a_checkpoints_code_does_not_run_without_the_flag(tmp_path):
-    (folders.deepseek(tmp_path) / "encoding/encoding_dsv32.py").write_text("raise RuntimeError('it ran')")
-    with pytest.raises(ApiError, match="--trust-remote-code"):
-        render(folders.load(tmp_path), [say("user", "Hi")], tools=TOOLS)
-    with pytest.raises(StartupError, match="it ran"):
-        folders.load(tmp_path, trust_remote_code=True)
+@pytest.mark.parametrize("thinking", [False, True])
+def test_deepseeks_tools_calls_and_results_need_no_code_of_the_checkpoint(tmp_path, thinking):
+    (tmp_path / "encoding").mkdir()
+    (tmp_path / "encoding/encoding_dsv32.py").write_text("raise RuntimeError('it ran')")
+    arguments = {"s": 'a "b"', "o": {"é": [1]}}
+    asked = say("assistant", "Wait.", reasoning="hm", tool_calls=[call("a", arguments), call("b", '{"n": 1}')])
+    results = [say("tool", "second", tool_call_id="b"), say("tool", "first", tool_call_id="a")]
+    messages = [say("system", "S"), say("developer", "T"), say("user", "A"), asked, *results]
+    text = folders.load(folders.deepseek(tmp_path), trust_remote_code=True)
+    system, turns = render(text, messages, tools=TOOLS, thinking=thinking).split("<｜User｜>")
+    assert system.startswith("<｜begin▁of▁sentence｜>S\n\nT\n\n## Tools\n\nYou have access to")
+    assert system.endswith(f"\n<functions>\n{json.dumps(TOOLS[0]['function'], ensure_ascii=False)}\n</functions>\n")
+    assert turns == (
+        f"A<｜Assistant｜>{'<think>hm' if thinking else ''}</think>Wait."
+        + write_dsml([("f", arguments), ("f", {"n": 1})])
+        + "<｜end▁of▁sentence｜>\n\n<function_results>\n<result>first</result>\n<result>second</result>"
+        + f"\n</function_results>\n\n{'<think>' if thinking else '</think>'}"
+    )
 
 
-def test_the_flag_comes_before_the_checkpoints_template_and_that_before_its_encoder(tmp_path):
+@pytest.fixture(scope="module")
+def v32(tmp_path_factory):
+    return folders.load(folders.deepseek(tmp_path_factory.mktemp("v32")))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(st.lists(st.sampled_from(["system", "developer", "user", "assistant", "tool"]), min_size=1), st.booleans())
+def test_deepseeks_assistant_says_only_its_own_words_and_its_turn_is_opened(v32, roles, thinking):
+    messages = [say(role, f"({role})") for role in roles]
+    prompt = render(v32, messages, thinking=thinking)
+    said = re.findall("</think>(.*?)<｜end▁of▁sentence｜>", prompt, re.DOTALL)
+    assert said == ["(assistant)"] * roles.count("assistant")
+    assert re.findall(r"\((\w+)\)", prompt) == roles
+    opening = ("\n\n" if roles[-1] == "tool" else "<｜Assistant｜>") + ("<think>" if thinking else "</think>")
+    assert prompt == render(v32, messages, thinking=thinking, add_generation_prompt=False) + opening
+
+
+@pytest.mark.parametrize(("make", "write"), [(folders.v3, write_v3), (folders.v31, write_v31)])
+def test_earlier_deepseeks_are_told_of_tools_in_their_own_format(tmp_path, make, write):
+    messages = [say("system", "S"), say("user", "A"), say("assistant", "", tool_calls=[call("a", {"n": "é"})])]
+    system, turns = render(folders.load(make(tmp_path)), [*messages, say("tool", "9")], tools=TOOLS).split("<｜User｜>")
+    assert system.startswith("S\n\n## Tools\n")
+    assert '### f\nDescription: é <b>\n\nParameters: {"type": "object"}' in system
+    assert write([("tool_call_name", "tool_call_arguments")]) in system.replace("{additional_tool_calls}", "")
+    assert write([("f", {"n": "é"})]) + "<｜end▁of▁sentence｜><｜tool▁output▁begin｜>9" in turns
+
+
+@pytest.mark.parametrize("make", [folders.glm, folders.deepseek, folders.v31])
+@pytest.mark.parametrize("sequel", [[], [say("user", "C")]])
+def test_a_think_block_that_starts_an_assistants_message_is_its_reasoning(tmp_path, make, sequel):
+    def prompt(said):
+        return encode(text, [say("user", "A"), said, *sequel], thinking=True)
+
+    text = folders.load(make(tmp_path))
+    assert prompt(say("assistant", "<think>hm</think>B")) == prompt(say("assistant", "B", reasoning="hm"))
+
+
+@pytest.mark.parametrize("make", [folders.glm, folders.deepseek, folders.v31])
+@pytest.mark.parametrize(
+    ("begun", "in_reasoning"), [("<think>Easy.</think>", False), ("<think>hm</think>So ", False), ("<think>If", True)]
+)
+def test_a_final_message_is_continued_within_or_after_its_reasoning(tmp_path, make, begun, in_reasoning):
+    text = folders.load(make(tmp_path))
+    request = ChatRequest(messages=[say("user", "A"), say("assistant", begun)], continue_final_message=True)
+    rendered, vocabulary = text.chat().render(request.messages, request), text.vocabulary("messages")
+    opened = encode(text, [say("user", "A")], thinking=True)
+    assert vocabulary.encode(rendered.text) == opened + vocabulary.encode(begun.removeprefix("<think>"))
+    assert rendered.in_reasoning == in_reasoning
+
+
+def test_deepseek_continues_an_answer_while_thinking_is_on(v32):
+    prompt = render(v32, [say("user", "A"), say("assistant", "First I")], thinking=True, continue_final_message=True)
+    assert prompt.endswith("<｜Assistant｜><think></think>First I")
+
+
+@pytest.mark.parametrize(("flags", "first"), [({"add_bos_token": False}, []), ({"add_bos_token": True}, [0])])
+def test_add_bos_token_starts_a_raw_prompt_and_leaves_a_chat_to_its_template(tmp_path, flags, first):
+    file = folders.chatml(tmp_path) / "tokenizer_config.json"
+    chat = encode(folders.load(tmp_path), [say("user", "Hi")])
+    file.write_text(json.dumps(json.loads(file.read_text()) | flags))
+    text = folders.load(tmp_path)
+    vocabulary = text.vocabulary("prompt")
+    assert vocabulary.encode("Hi", add_special_tokens=True) == first + vocabulary.encode("Hi")
+    assert encode(text, [say("user", "Hi")]) == chat
+
+
+def test_the_flag_comes_before_the_checkpoints_template_and_that_before_our_own_format(tmp_path):
     def prompt(**flags):
-        return render(folders.load(tmp_path, trust_remote_code=True, **flags), [say("user", "Hi")])
+        return render(folders.load(tmp_path, **flags), [say("user", "Hi")])
 
     folders.deepseek(tmp_path)
-    assert "[]<｜User｜>Hi" in prompt()
+    assert "<｜User｜>Hi" in prompt()
     (tmp_path / "chat_template.jinja").write_text("{% generation %}own{% endgeneration %}")
     assert prompt() == "own"
     (tmp_path / "flag").write_text("flag {{ eos_token }}")

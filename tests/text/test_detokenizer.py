@@ -3,18 +3,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from baton_workers.text.detokenizer import Detokenizer
+from baton_workers.text.detokenizer import Detokenizer, StopStrings
 from baton_workers.text.vocabulary import Vocabulary
 from tests.text import folders
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
-def stream(detokenizer, tokens):
-    text = ""
+def stream(detokenizer, tokens, stops=()):
+    text, stops = "", StopStrings(stops)
     for place, token in enumerate(tokens):
-        text += detokenizer.add(token, last=place == len(tokens) - 1)
-        if detokenizer.stopped:
+        last = place == len(tokens) - 1
+        text += stops.add(detokenizer.add(token, last=last), last=last)
+        if stops.stopped:
             break
     return text
 
@@ -43,7 +44,7 @@ def test_text_ends_before_the_first_stop_string(texts, stops):
         if starts := [expected.index(stop) for stop in stops if stop in expected]:
             expected = expected[: min(starts)]
             break
-    assert stream(Detokenizer([text.encode() for text in texts], stops=stops), range(len(texts))) == expected
+    assert stream(Detokenizer([text.encode() for text in texts]), range(len(texts)), stops) == expected
 
 
 def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes(tmp_path):

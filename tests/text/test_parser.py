@@ -1,103 +1,197 @@
 import json
+import re
+from contextlib import suppress
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_workers.text.parser import Dialect, Parser
+from baton_workers.text.dialects import Dialect
+from baton_workers.text.parser import Parser
+from tests.text.calls import (
+    BLOCK,
+    END_BLOCK,
+    END_INVOKE,
+    END_PARAMETER,
+    WRITERS,
+    write_dsml,
+    write_glm,
+    write_invoke,
+    write_json,
+    write_v31,
+)
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
-BLOCK, END_BLOCK = "<｜DSML｜function_calls>", "</｜DSML｜function_calls>"
-SCHEMA = {"properties": {"s": {"type": "string"}, "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+SCHEMA = {"properties": {"s": STRING, "n": INTEGER}}
+WATER, OTHER = ("f", {"s": "north", "n": 4}), ("g", {"s": "dry soil"})
 
 
-def parse(dialect, pieces, **options):
+def parse(dialect, pieces, schema=SCHEMA, cut=False, **options):
     """(reasoning, content, [[name, arguments]])"""
-    parser = Parser(dialect, {"f": SCHEMA}, **{"reasons": True, "in_reasoning": False} | options)
+    parser = Parser(dialect, {"f": schema, "g": SCHEMA}, **{"reasons": True, "in_reasoning": False} | options)
     texts, calls = {"reasoning": "", "content": ""}, []
     for place, piece in enumerate(pieces):
-        for kind, text in parser.feed(piece, last=place == len(pieces) - 1):
+        last = place == len(pieces) - 1
+        for kind, text in parser.feed(piece, last=last, cut=cut and last):
             if kind == "call":
                 calls.append([text, ""])
             elif kind == "arguments":
                 calls[-1][1] += text
             else:
                 texts[kind] += text
+    assert parser.whole_calls == len(runnable(calls))
     return texts["reasoning"], texts["content"], calls
 
 
-def written(value):
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def write_dsml(calls):
-    lines = ["", "", BLOCK]
+def runnable(calls):
+    """What a client would run. Many take empty arguments for none."""
+    found = []
     for name, arguments in calls:
-        lines.append(f'<｜DSML｜invoke name="{name}">')
-        for key, value in arguments.items():
-            string = json.dumps(isinstance(value, str))
-            lines.append(f'<｜DSML｜parameter name="{key}" string="{string}">{written(value)}</｜DSML｜parameter>')
-        lines.append("</｜DSML｜invoke>")
-    return "\n".join([*lines, END_BLOCK])
+        with suppress(json.JSONDecodeError):
+            found.append((name, json.loads(arguments or "{}", strict=False)))
+    return found
 
 
-def write_glm(calls, gap=""):
-    parts = []
-    for name, arguments in calls:
-        parts.append(f"<tool_call>{name}")
-        for key, value in arguments.items():
-            parts += [f"<arg_key>{key}</arg_key>", f"<arg_value>{written(value)}</arg_value>"]
-        parts.append("</tool_call>")
-    return gap.join(parts)
+def read(dialect, text, **options):
+    """(reasoning, content, runnable calls), which must not depend on how the text arrives."""
+    whole = parse(dialect, [text], **options)
+    assert parse(dialect, [*text, ""], **options) == whole
+    return whole[0], whole[1], runnable(whole[2])
 
 
-def write_json(calls):
-    return "\n".join(
-        f"<tool_call>\n{written({'name': name, 'arguments': given})}\n</tool_call>" for name, given in calls
-    )
-
-
-WRITERS = [
-    (Dialect.DSML, write_dsml),
-    (Dialect.GLM, write_glm),
-    (Dialect.GLM, lambda calls: write_glm(calls, "\n")),
-    (Dialect.JSON, write_json),
-]
-TEXT = st.lists(st.sampled_from(['"', "\\", "\n", " ", "{", "}", "<", "</", "世", "1", "null", "</tool_call>"])).map(
-    "".join
-)
-ARGUMENTS = st.fixed_dictionaries(
-    {}, optional={"s": TEXT, "n": st.integers(), "o": st.dictionaries(TEXT, st.lists(TEXT))}
-)
+BITS = ['"', "\\", "\n", " ", "{", "}", "<", "</", "世", "1", "null", "</think>", "</tool_call>.", f"{END_INVOKE}."]
+TEXT = st.lists(st.sampled_from([*BITS, "<｜tool▁call▁end｜>", "```", "<arg_value>"]), max_size=6).map("".join)
+OBJECTS = st.dictionaries(TEXT, st.lists(TEXT, max_size=2), max_size=2)
+ARGUMENTS = st.fixed_dictionaries({}, optional={"s": TEXT, "n": st.integers(-99, 99), "o": OBJECTS})
 CALLS = st.lists(st.tuples(st.just("f"), ARGUMENTS), min_size=1, max_size=3)
 
 
-def cut(text, data):
+def split(text, data):
     places = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     return [text[start:end] for start, end in pairwise([0, *places, len(text)])]
 
 
 @seeded
-@given(st.sampled_from(WRITERS), TEXT, CALLS, st.data())
-def test_calls_come_back_as_they_were_written(writer, reasoning, calls, data):
+@given(st.sampled_from(WRITERS), TEXT, CALLS, st.booleans(), st.data())
+def test_calls_come_back_as_they_were_written(writer, reasoning, calls, exact, data):
     dialect, write = writer
-    found = parse(dialect, cut(f"{reasoning}</think>Sure.{write(calls)}", data), in_reasoning=True)
-    assert found[:2] == (reasoning, "Sure.")
-    assert [(name, json.loads(arguments)) for name, arguments in found[2]] == calls
+    reasoning = reasoning.replace("</think>", "")
+    found = parse(dialect, split(f"{reasoning}</think>Sure.{write(calls)}", data), in_reasoning=True, exact=exact)
+    assert (*found[:2], runnable(found[2])) == (reasoning, "Sure.", calls)
 
 
-@settings(seeded, max_examples=150)
-@given(st.sampled_from(WRITERS), CALLS, st.booleans(), st.data())
-def test_damaged_markup_loses_no_text_and_parses_the_same_however_it_is_cut(writer, calls, truncated, data):
+@settings(seeded, max_examples=300)
+@given(st.sampled_from(WRITERS), CALLS, st.sampled_from(["hm</think>Sure.", "hm"]), st.booleans(), st.data())
+def test_damaged_markup_loses_no_text_and_parses_the_same_however_it_is_split(writer, calls, lead, cut, data):
     dialect, write = writer
-    text = f"<think>hm</think>Sure.{write(calls)}"
+    text = f"<think>{lead}{write(calls)}"
     start = data.draw(st.integers(0, len(text)))
-    text = text[:start] + "§" + ("" if truncated else text[start + data.draw(st.integers(0, 12)) :] + "¶")
-    whole = parse(dialect, [text])
-    assert parse(dialect, list(text)) == parse(dialect, cut(text, data)) == whole
+    text = text[:start] + "§" + ("" if cut else text[start + data.draw(st.integers(0, 12)) :] + "¶")
+    whole = parse(dialect, [text], cut=cut)
+    assert parse(dialect, list(text), cut=cut) == parse(dialect, split(text, data), cut=cut) == whole
     assert [str(whole).count(sign) for sign in "§¶"] == [text.count(sign) for sign in "§¶"]
+
+
+@seeded
+@given(st.sampled_from(WRITERS), CALLS, st.data())
+def test_an_answer_that_is_cut_anywhere_gives_only_calls_that_were_written(writer, calls, data):
+    dialect, write = writer
+    text = write(calls)
+    found = runnable(parse(dialect, [text[: data.draw(st.integers(0, len(text)))]], cut=True)[2])
+    assert found == calls[: len(found)]
+
+
+TAG = re.compile(r"<[^<>]*>")
+
+
+@pytest.mark.parametrize(("dialect", "write"), WRITERS)
+def test_no_damage_to_a_tag_makes_a_wrong_call_runnable_or_loses_the_calls_after_it(dialect, write):
+    text = write([WATER, OTHER, OTHER])
+    names = {place for name in re.finditer(r'(?<=name=")\w', text) for place in range(*name.span())}
+    for tag in TAG.finditer(text, 0, text.index("dry soil")):
+        spans = [tag.span(), *((place, place + 1) for place in range(*tag.span()) if place not in names)]
+        for start, end in spans:
+            for stray in ("", "§"):
+                damaged = text[:start] + stray * (end - start == 1) + text[end:]
+                found = runnable(parse(dialect, [damaged])[2])
+                assert all(call in (WATER, OTHER) for call in found), damaged
+                assert found[-1:] == [OTHER], damaged
+
+
+@pytest.mark.parametrize(("dialect", "write"), WRITERS)
+def test_a_model_that_ends_within_a_call_leaves_nothing_wrong_to_run(dialect, write):
+    text = write([WATER])
+    for end in range(len(text)):
+        assert runnable(parse(dialect, [text[:end]])[2]) in ([], [WATER])
+
+
+INVOKE, GLM = write_invoke(*WATER), write_glm([WATER])
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text"),
+    [
+        (Dialect.DSML, f"\n\n{INVOKE}\n"),
+        (Dialect.DSML, f"{BLOCK[:-1]}\n{INVOKE}\n{END_BLOCK}"),
+        (Dialect.DSML, f'{BLOCK}\n<｜DSML｜invoke name="f">\n{{"s": "north", "n": 4}}\n{END_INVOKE}\n{END_BLOCK}'),
+        (Dialect.DSML, re.sub(' string="[a-z]+"', "", INVOKE)),
+        (Dialect.DSML, INVOKE.replace(END_PARAMETER, "")),
+        (Dialect.DSML, INVOKE.replace('"false"', '"true"')),
+        (Dialect.GLM, GLM.replace("<arg_value>", "")),
+        (Dialect.GLM, GLM.replace("</arg_value>", "", 1)),
+        (Dialect.GLM, GLM.replace("</arg_value>", "")),
+        (Dialect.GLM, '<tool_call>f\n{"s": "north", "n": 4}\n</tool_call>'),
+        (Dialect.JSON, '<tool_call>{"arguments": {"s": "north", "n": 4}, "name": "f"}</tool_call>'),
+        (Dialect.JSON, r'<tool_call>{"name": "f", "arguments": "{\"s\": \"north\", \"n\": 4}"}</tool_call>'),
+        (Dialect.JSON, write_json([WATER]).removesuffix("</tool_call>")),
+        (Dialect.V31, '<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"s": "north", "n": 4}<｜tool▁call▁end｜>'),
+    ],
+)
+def test_a_call_is_recovered_where_its_meaning_is_plain(dialect, text):
+    assert read(dialect, f"On it.{text}") == ("", "On it.", [WATER])
+
+
+@pytest.mark.parametrize(
+    ("dialect", "broken"),
+    [
+        (Dialect.GLM, GLM.replace("<arg_key>n", "<arg_key>s")),
+        (Dialect.GLM, GLM.replace("</arg_value>", "</arg_value>, ", 1)),
+        (Dialect.DSML, INVOKE.replace('<｜DSML｜parameter name="n"', '<parameter name="n"')),
+        (Dialect.JSON, '<tool_call>{"name": "f", "arguments": {"s": "north"}, "n": 4}</tool_call>'),
+        (Dialect.JSON, '<tool_call>{"name": "f", "arguments": {"s": "north}}</tool_call>'),
+        (Dialect.JSON, '<tool_call>{"name": "f", "s": "north"}</tool_call>'),
+        (Dialect.V31, write_v31([WATER]).replace('"north",', '"north"},')),
+        (Dialect.V31, write_v31([WATER]).replace("4}", "4")),
+    ],
+)
+def test_a_broken_call_cannot_be_run_and_the_next_one_can(dialect, broken):
+    assert read(dialect, broken + dict(WRITERS)[dialect]([OTHER]))[2] == [OTHER]
+
+
+@pytest.mark.parametrize(("dialect", "write"), WRITERS)
+def test_a_value_may_quote_tags_or_whole_calls(dialect, write):
+    example = write([OTHER, WATER])
+    endings = [f"ends in {example[-length:]} here" for length in (12, 24)]
+    # A lone DSML header cannot be told from a value that lacks its closing tag.
+    mentions = [f"a {tag} b" for tag in TAG.findall(example) if "string=" not in tag]
+    for quoted in [example, *mentions, *endings]:
+        calls = [("f", {"s": quoted, "n": 1}), OTHER]
+        assert read(dialect, write(calls)) == ("", "", calls)
+
+
+@pytest.mark.parametrize(("dialect", "write"), WRITERS)
+def test_the_calls_that_a_cut_value_quotes_are_not_run(dialect, write):
+    text = write([("f", {"s": write([("g", {}), OTHER, OTHER]) + "§"})]).partition("§")[0]
+    for end in range(len(text)):
+        assert runnable(parse(dialect, [text[:end]], cut=True)[2]) == []
+
+
+@pytest.mark.parametrize(("dialect", "write"), WRITERS)
+def test_text_between_and_after_calls_is_content(dialect, write):
+    assert read(dialect, f"{write([WATER])} And{write([OTHER])} done.") == ("", "Anddone.", [WATER, OTHER])
 
 
 @pytest.mark.parametrize("dialect", Dialect)
@@ -117,14 +211,63 @@ def test_a_string_streams_before_it_ends_and_a_cut_one_is_not_closed(dialect, wr
     assert parser.feed("", last=True) == []
 
 
+def of(schema, **root):
+    return {"properties": {"k": schema}} | root
+
+
+OBJECT_OR_STRING = of({"anyOf": [{"$ref": "#/$defs/B"}, STRING]}, **{"$defs": {"B": {"type": "object"}}})
+
+
 @pytest.mark.parametrize(
-    ("key", "text", "value"),
-    [("s", "12", "12"), ("maybe", "12", "12"), ("maybe", "null", None), ("other", "12", 12), ("other", "a b", "a b")],
+    ("schema", "text", "value"),
+    [
+        (of(STRING), "48213", "48213"),
+        (of({"$ref": "#/$defs/a~1b"}, **{"$defs": {"a/b": STRING}}), "48213", "48213"),
+        (of({"allOf": [{"type": ["string", "integer"]}, STRING]}), "48213", "48213"),
+        (of({"oneOf": [{"const": "1"}, {"const": 2}]}), "1", "1"),
+        (of({"oneOf": [{"const": "1"}, {"const": 2}]}), "2", 2),
+        (of({"enum": ["true", "false"]}), "true", "true"),
+        (of({"type": ["string", "null"]}), "12", "12"),
+        (of({"type": ["string", "null"]}), "null", None),
+        (of({"type": ["string", "integer"]}), "1.10", "1.10"),
+        (of({"type": "boolean"}), "False", False),
+        (of({"$ref": "#/properties/k"}), "12", 12),
+        ({"oneOf": [of(STRING), SCHEMA]}, "7001", "7001"),
+        ({"$ref": "#/definitions/A", "definitions": {"A": {"allOf": [SCHEMA, of(STRING)]}}}, "[1]", "[1]"),
+        ({"additionalProperties": STRING}, "12", "12"),
+        (OBJECT_OR_STRING, '{"n": 1}', {"n": 1}),
+        (OBJECT_OR_STRING, "12", "12"),
+        ({}, "12", 12),
+        ({"properties": 7, "allOf": "x", "$ref": []}, "a b", "a b"),
+    ],
 )
-def test_glm_values_take_their_type_from_the_schema(key, text, value):
-    ((_, arguments),) = parse(Dialect.GLM, [write_glm([("f", {key: text})])])[2]
-    assert json.loads(arguments) == {key: value}
+def test_glm_values_take_their_type_from_the_schema(schema, text, value):
+    assert read(Dialect.GLM, write_glm([("f", {"k": text})]), schema=schema)[2] == [("f", {"k": value})]
+
+
+def test_a_dsml_value_is_what_the_model_calls_it_unless_the_schema_rules_that_out():
+    text = write_dsml([("f", {"s": 12, "n": "4", "x": "5", "y": 6})])
+    assert read(Dialect.DSML, text)[2] == [("f", {"s": "12", "n": 4, "x": "5", "y": 6})]
+
+
+@pytest.mark.parametrize(("dialect", "write"), WRITERS)
+@pytest.mark.parametrize("ending", ["", "</think>"])
+def test_calls_that_end_the_reasoning_are_the_answers(dialect, write, ending):
+    text = f"Dry.{write([WATER, OTHER]).lstrip()}{ending}"
+    assert read(dialect, text, in_reasoning=True) == ("Dry.", "", [WATER, OTHER])
+
+
+@pytest.mark.parametrize(("dialect", "write"), WRITERS)
+@pytest.mark.parametrize("afterthought", ["", "? No."])
+def test_a_call_that_is_only_drafted_stays_reasoning(dialect, write, afterthought):
+    reasoning = f"Maybe {write([WATER])}{afterthought}"
+    assert read(dialect, f"{reasoning}</think>{write([OTHER])}", in_reasoning=True) == (reasoning, "", [OTHER])
 
 
 def test_reasoning_that_never_ends_is_all_reasoning():
     assert parse(Dialect.GLM, list("so </thi"), in_reasoning=True) == ("so </thi", "", [])
+
+
+def test_a_json_answer_may_quote_a_call():
+    text = json.dumps({"example": GLM})
+    assert read(Dialect.GLM, text, exact=True, json_answer=True) == ("", text, [])

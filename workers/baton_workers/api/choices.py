@@ -14,7 +14,7 @@ from baton_protocol.handoff import Echo
 from baton_workers.api.logprobs import chat_logprobs, completion_logprobs
 from baton_workers.api.prompts import Prompt
 from baton_workers.engine.interface import Logprob
-from baton_workers.text.detokenizer import Detokenizer
+from baton_workers.text.detokenizer import Detokenizer, StopStrings
 from baton_workers.text.parser import Parser
 
 Json = dict[str, Any]
@@ -50,7 +50,8 @@ class Choice(ABC):
         self.index, self.prompt, self.rules = index, prompt, rules
         self.tokens: list[int] = []
         self.finish: str | None = None
-        self._detokenizer = Detokenizer(rules.pieces, rules.hidden, rules.stops, rules.keep_stop)
+        self._detokenizer = Detokenizer(rules.pieces, rules.hidden)
+        self._stops = StopStrings(rules.stops, rules.keep_stop)
 
     def take(self, token: int | None, logprob: Logprob | None = None) -> Piece:
         """None stands for the whole of an empty answer."""
@@ -63,14 +64,19 @@ class Choice(ABC):
         elif len(self.tokens) >= rules.max_tokens:
             self.finish = "length"
         shown = None if self.finish == "stop" and not rules.keep_stop else token
-        text = detokenizer.add(shown, last=self.finish is not None, may_stop=len(self.tokens) >= rules.min_tokens)
-        if detokenizer.stopped:
-            self.finish = "stop"
+        text = detokenizer.add(shown, last=self.finish is not None)
         chunk = self._chunk(text, token, logprob, offset)
         chunk["finish_reason"] = self.finish
         if rules.return_token_ids:
             chunk["token_ids"] = [] if token is None else [token]
         return Piece(token, chunk, self.reasoning_tokens - reasoned)
+
+    def _before_stop(self, text: str, *, last: bool) -> str:
+        """The answer's text, less what is or may yet be a stop string."""
+        text = self._stops.add(text, last=last, may_stop=len(self.tokens) >= self.rules.min_tokens)
+        if self._stops.stopped:
+            self.finish = "stop"
+        return text
 
     @abstractmethod
     def _chunk(self, text: str, token: int | None, logprob: Logprob | None, offset: int) -> Json: ...
@@ -78,6 +84,7 @@ class Choice(ABC):
 
 class CompletionChoice(Choice):
     def _chunk(self, text: str, token: int | None, logprob: Logprob | None, offset: int) -> Json:
+        text = self._before_stop(text, last=self.finish is not None)
         chunk: Json = {"index": self.index, "text": text, "logprobs": None}
         if logprob and token is not None:
             offset += len(self.echo.text) if self.echo else 0
@@ -92,6 +99,7 @@ class ChatChoice(Choice):
         super().__init__(index, prompt, rules)
         self._parser, self._answer_id, self._calls = parser, answer_id, 0
         self._offsets: list[int] = []  # where each token's text starts
+        self._reasoning: list[str] = []
 
     def _chunk(self, text: str, token: int | None, logprob: Logprob | None, offset: int) -> Json:
         # The role goes with the first token: load generators take any chunk for a token.
@@ -101,28 +109,42 @@ class ChatChoice(Choice):
             self._offsets.append(offset)
             self.reasoning_tokens = bisect_left(self._offsets, self._parser.reasoning_end)
         else:
-            delta["content"] = text
+            delta["content"] = self._before_stop(text, last=self.finish is not None)
         logprobs = chat_logprobs(self.rules.pieces, token, logprob) if logprob and token is not None else None
         return {"index": self.index, "delta": delta, "logprobs": logprobs}
 
     def _parse(self, parser: Parser, text: str, delta: Json) -> None:
-        for kind, found in parser.feed(text, last=self.finish is not None):
-            if kind == "content":
-                merge(delta, {"content": found})
-            elif kind == "reasoning":
+        ended, cut = self.finish is not None, self.finish == "length"
+        for kind, found in parser.feed(text, last=ended, cut=cut):
+            if kind == "reasoning":
+                self._reasoning.append(found)
                 merge(delta, {"reasoning_content": found, "reasoning": found})
+            elif kind == "content":
+                self._add_content(found, delta)
             elif kind == "call":
-                call = {"index": self._calls, "id": f"call_{self._answer_id}_{self.index}_{self._calls}"}
-                merge(
-                    delta, {"tool_calls": [call | {"type": "function", "function": {"name": found, "arguments": ""}}]}
-                )
-                self._calls += 1
+                self._add_content("", delta, last=True)  # no stop string spans a call
+                merge(delta, {"tool_calls": [self._new_call(found)]})
             else:
                 merge(delta, {"tool_calls": [{"index": self._calls - 1, "function": {"arguments": found}}]})
-        if parser.complete or (self._calls and self.finish == "stop"):
+            if self._stops.stopped:
+                break
+        if parser.never_left_reasoning and not cut:  # the model answered without closing its reasoning
+            self._add_content("".join(self._reasoning), delta)
+        if ended:
+            self._add_content("", delta, last=True)
+        if self._calls and (parser.complete or (parser.whole_calls and self.finish == "stop")):
             self.finish = "tool_calls"
         elif self.finish and not self._calls:
             delta.setdefault("content", "")
+
+    def _add_content(self, text: str, delta: Json, *, last: bool = False) -> None:
+        if certain := self._before_stop(text, last=last):
+            merge(delta, {"content": certain})
+
+    def _new_call(self, name: str) -> Json:
+        index, self._calls = self._calls, self._calls + 1
+        call_id = f"call_{self._answer_id}_{self.index}_{index}"
+        return {"index": index, "id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
 
 
 def merge(whole: Json, chunk: Json) -> Json:

@@ -11,9 +11,10 @@ from baton_protocol.token_ids import checked_ids
 from baton_workers.api.choices import ChatChoice, Choice, CompletionChoice, Piece, Rules, echo_of
 from baton_workers.api.prompts import Prompt
 from baton_workers.engine.interface import Job, Logprob, Sampling
+from baton_workers.text.dialects import Dialect
 from baton_workers.text.grammar import Grammar
 from baton_workers.text.model_text import ModelText
-from baton_workers.text.parser import Dialect, Parser
+from baton_workers.text.parser import Parser
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 SEED_STRIDE = 0x9E3779B97F4A7C15  # between a prompt's choices, so that seeds 1 and 2 have no choice in common

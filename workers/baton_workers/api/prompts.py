@@ -10,7 +10,6 @@ from baton_protocol.errors import ApiError
 from baton_protocol.handoff import Handoff
 from baton_protocol.openai import ChatRequest, CompletionRequest, Options, TokenizeRequest, refusal
 from baton_workers.text.model_text import ModelText
-from baton_workers.text.parser import THINK
 from baton_workers.text.vocabulary import TooManyTokens
 
 MAX_TOKENIZE_TOKENS = 1 << 20  # /tokenize must be able to measure a prompt that is too long for the model
@@ -30,8 +29,8 @@ class PromptReader:
 
     def chat(self, request: ChatRequest) -> list[Prompt]:
         rendered = self.text.chat().render(request.messages, request, offer_tools=request.tool_choice != "none")
-        ids = self._encode(rendered, self.max_model_len, "messages", add_special_tokens=False)
-        return [Prompt(self._checked(ids, request, "messages"), in_reasoning=rendered.rstrip().endswith(THINK))]
+        ids = self._encode(rendered.text, self.max_model_len, "messages", add_special_tokens=False)
+        return [Prompt(self._checked(ids, request, "messages"), in_reasoning=rendered.in_reasoning)]
 
     def completion(self, request: CompletionRequest) -> list[Prompt]:
         prompts = []
@@ -65,7 +64,7 @@ class PromptReader:
         if request.messages is None:
             return self._encode(request.prompt or "", limit, "prompt", add_special_tokens=request.add_special_tokens)
         rendered = self.text.chat().render(request.messages, request)
-        return self._encode(rendered, limit, "messages", add_special_tokens=False)
+        return self._encode(rendered.text, limit, "messages", add_special_tokens=False)
 
     def _encode(self, text: str, limit: int, param: str, *, add_special_tokens: bool) -> list[int]:
         try:

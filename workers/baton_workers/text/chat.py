@@ -3,43 +3,85 @@
 import secrets
 from collections.abc import Callable
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
-from baton_protocol.errors import ApiError
 from baton_protocol.openai import Function, Message, Templating, refusal
-from baton_workers.text.parser import CALL, END_CALL
-from baton_workers.text.templates import Json, Template, to_json
+from baton_workers.text.dialects import END_THINK, THINK
+from baton_workers.text.schemas import Json
+from baton_workers.text.templates import Template
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _CONTINUE_HERE = secrets.token_hex(16)
-_EXAMPLE_CALL = CALL + to_json({"name": "the tool's name", "arguments": {"parameter": "value"}}) + END_CALL
+
+
+class Rendered(NamedTuple):
+    text: str
+    in_reasoning: bool  # the model's first token goes on with a reasoning block
 
 
 class Chat:
     def __init__(self, template: Template, escape: Callable[[str], str], named_tokens: dict[str, str]) -> None:
         self.template, self._escape, self._named_tokens = template, escape, named_tokens
 
-    def render(self, messages: list[Message], request: Templating, *, offer_tools: bool = True) -> str:
-        turns = self._escaped([_turn(message) for message in _results_in_call_order(messages)])
+    def render(self, messages: list[Message], request: Templating, *, offer_tools: bool = True) -> Rendered:
+        messages = _results_in_call_order(messages)
+        turns = self._escaped([self._turn(message) for message in messages])
         tools = self._escaped([_tool(tool.function) for tool in request.tools if offer_tools])
-        if request.continue_final_message:
-            turns[-1]["content"] += _CONTINUE_HERE + " "
-        if not self.template.knows_tools:
-            turns, tools = _tools_as_text(turns, tools), []
-        try:
-            text = self.template.render(turns, tools, self._variables(request))
-        except ApiError:
-            raise
-        except Exception as error:  # a template is a checkpoint's program, and refuses in its own ways
-            raise refusal("messages", f"the chat template cannot render them: {str(error)[:300]}") from None
+        variables = self._variables(request)
         if not request.continue_final_message:
-            return text
-        text, found, rest = text.rpartition(_CONTINUE_HERE)
+            text = self._apply(turns, tools, variables)
+            return Rendered(text, in_reasoning=text.rstrip().endswith(THINK))
+        if inline := self._inline_reasoning(messages[-1]):
+            return self._continue_reasoning(turns[:-1], tools, variables, *inline)
+        turns[-1]["content"] += _CONTINUE_HERE + " "
+        text, found, rest = self._apply(turns, tools, variables).rpartition(_CONTINUE_HERE)
         if not found:
             raise refusal("continue_final_message", "the chat template leaves out the final message")
-        return text if rest.startswith(" ") else text.rstrip()  # the template trims its messages
+        trims = not rest.startswith(" ")
+        return Rendered(text.rstrip() if trims else text, in_reasoning=False)
+
+    def _continue_reasoning(
+        self, turns: list[Json], tools: list[Json], variables: Json, reasoning: str, answer: str | None
+    ) -> Rendered:
+        """No template can leave a reasoning block open, and some drop it. So the turn is opened, and written here."""
+        opens_reasoning = {"add_generation_prompt": True, "thinking": True, "enable_thinking": True}
+        text = self._apply(turns, tools, variables | opens_reasoning)
+        if text.rstrip().endswith(THINK):
+            text = text.rstrip().removesuffix(THINK)
+        text += THINK + self._escape(reasoning)
+        if answer is None:
+            return Rendered(text, in_reasoning=True)
+        return Rendered(text + END_THINK + self._escape(answer), in_reasoning=False)
+
+    def _apply(self, turns: list[Json], tools: list[Json], variables: Json) -> str:
+        try:
+            return self.template.render(turns, tools, variables)
+        except Exception as error:  # a template is a checkpoint's program, and refuses in its own ways
+            raise refusal("messages", f"the chat template cannot render them: {str(error)[:300]}") from None
+
+    def _turn(self, message: Message) -> Json:
+        content, reasoning = message.content or "", message.reasoning_content or message.reasoning
+        if inline := self._inline_reasoning(message):
+            reasoning, content = inline[0] or reasoning, inline[1] or ""
+        turn: Json = {"role": "system" if message.role == "developer" else message.role, "content": content}
+        turn |= message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        if reasoning:
+            turn["reasoning_content"] = turn["reasoning"] = reasoning
+        if message.tool_calls:
+            turn["tool_calls"] = [call.model_dump() for call in message.tool_calls]
+            for call in turn["tool_calls"]:
+                call["function"]["arguments"] = _arguments(call["function"]["arguments"])
+        return turn
+
+    def _inline_reasoning(self, message: Message) -> tuple[str, str | None] | None:
+        """The reasoning that an assistant's content starts with, and what follows it if it is closed."""
+        content = (message.content or "").lstrip()
+        if not (self.template.reasons and message.role == "assistant" and content.startswith(THINK)):
+            return None
+        reasoning, closed, answer = content.removeprefix(THINK).partition(END_THINK)
+        return reasoning, answer if closed else None
 
     def _variables(self, request: Templating) -> Json:
         given = request.chat_template_kwargs
@@ -69,18 +111,6 @@ def _tool(function: Function) -> Json:
     return {"type": "function", "function": function.model_dump(exclude_unset=True)}
 
 
-def _turn(message: Message) -> Json:
-    turn: Json = {"role": "system" if message.role == "developer" else message.role, "content": message.content or ""}
-    turn |= message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-    if reasoning := message.reasoning_content or message.reasoning:
-        turn["reasoning_content"] = turn["reasoning"] = reasoning
-    if message.tool_calls:
-        turn["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-        for call in turn["tool_calls"]:
-            call["function"]["arguments"] = _arguments(call["function"]["arguments"])
-    return turn
-
-
 def _arguments(arguments: str | Json) -> Json:
     """Templates want an object. A call that was cut short comes back in the history as it was, and is kept as text."""
     if isinstance(arguments, dict):
@@ -101,22 +131,3 @@ def _results_in_call_order(messages: list[Message]) -> list[Message]:
         places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
         ordered += sorted(group, key=lambda message: places.get(message.tool_call_id, len(calls)))
     return ordered
-
-
-def _tools_as_text(turns: list[Json], tools: list[Json]) -> list[Json]:
-    """The same conversation for a template that knows only system, user and assistant text."""
-    plain = []
-    for is_result, group in groupby(turns, lambda turn: turn["role"] == "tool"):
-        if is_result:
-            plain.append({"role": "user", "content": "\n".join(f"Tool result: {turn['content']}" for turn in group)})
-            continue
-        for turn in group:
-            calls = [CALL + to_json(call["function"]) + END_CALL for call in turn.pop("tool_calls", ())]
-            plain.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))})
-    if not tools:
-        return plain
-    listed = "\n".join(to_json(tool["function"]) for tool in tools)
-    guide = f"You can call these tools:\n{listed}\n\nTo call one, write {_EXAMPLE_CALL} and wait for its result."
-    if plain[0]["role"] == "system":
-        guide = f"{plain.pop(0)['content']}\n\n{guide}"
-    return [{"role": "system", "content": guide}, *plain]

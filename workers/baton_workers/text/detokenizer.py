@@ -9,21 +9,27 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    def __init__(
-        self, pieces: Sequence[bytes], hidden: Collection[int] = (), stops: Sequence[str] = (), keep_stop: bool = False
-    ) -> None:
-        self._pieces, self._hidden, self._keep_stop = pieces, hidden, keep_stop
-        self._stops = [stop for stop in stops if stop]
+    def __init__(self, pieces: Sequence[bytes], hidden: Collection[int] = ()) -> None:
+        self._pieces, self._hidden = pieces, hidden
         self._utf8 = _Utf8Decoder(errors="replace")
-        self._held = ""  # may be the start of a stop string
-        self.length = 0  # characters decoded so far, the held ones included
-        self.stopped = False
+        self.length = 0  # characters decoded so far
 
-    def add(self, token: int | None, *, last: bool = False, may_stop: bool = True) -> str:
-        """The text that is now certain. `last` brings out all that was held back."""
+    def add(self, token: int | None, *, last: bool = False) -> str:
+        """The characters that are now whole. `last` brings out a broken one."""
         data = b"" if token is None or token in self._hidden else self._pieces[token]
         text = self._utf8.decode(data, last)
         self.length += len(text)
+        return text
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
+        self._stops, self._keep_stop = [stop for stop in stops if stop], keep_stop
+        self._held = ""  # may be the start of a stop string
+        self.stopped = False
+
+    def add(self, text: str, *, last: bool = False, may_stop: bool = True) -> str:
+        """The text that is now certain. `last` brings out all that was held back."""
         if not self._stops:
             return text
         text, start = self._held + text, 0
@@ -34,6 +40,6 @@ class Detokenizer:
                 self._held = text[end:]
                 return text[:end]
             if may_stop:
-                self.stopped = True
+                self._held, self.stopped = "", True
                 return text[:end] + (stop if self._keep_stop else "")
             start = end + 1

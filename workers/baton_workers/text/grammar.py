@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from baton_protocol.openai import refusal
-from baton_workers.text.parser import CALL, END_CALL, END_THINK
+from baton_workers.text.dialects import CALL, END_CALL, END_THINK
 from baton_workers.text.vocabulary import Vocabulary
 
 MAX_SCHEMA_KEYS = 10_000  # in all of a request's enforced schemas; it bounds the time and the depth of compiling

@@ -10,8 +10,8 @@ from baton_runtime.errors import StartupError
 from baton_runtime.settings import ModelSettings
 from baton_workers.models.loading.checkpoint import read_json
 from baton_workers.text.chat import Chat
+from baton_workers.text.dialects import MARKUP_TOKENS
 from baton_workers.text.grammar import Grammars
-from baton_workers.text.parser import MARKUP_TOKENS
 from baton_workers.text.templates import choose_template
 from baton_workers.text.vocabulary import Vocabulary
 
@@ -35,12 +35,14 @@ class ModelText:
         eos = [*_listed(config.get("eos_token_id")), *_listed(generation.get("eos_token_id"))]
         if vocabulary:
             named = _named_tokens(tokenizer_config)
+            if isinstance(add_bos := tokenizer_config.get("add_bos_token"), bool):
+                last = named.get("eos_token") if tokenizer_config.get("add_eos_token") else None
+                vocabulary.frame_texts(named.get("bos_token") if add_bos else None, last)
             eos.append(vocabulary.token_id(named.get("eos_token", "")))
             self.pieces, self.special = vocabulary.pieces, vocabulary.special
             markup = {token for name, token in vocabulary.controls.items() if name in MARKUP_TOKENS}
             self.special_in_chat = self.special - markup
-            deepseek = config.get("model_type") == "deepseek_v32"
-            template = choose_template(folder, settings, tokenizer_config, deepseek=deepseek)
+            template = choose_template(folder, settings, tokenizer_config, str(config.get("model_type")))
             self._chat = Chat(template, vocabulary.escape, named) if template else None
         self.eos = frozenset(token for token in eos if isinstance(token, int) and 0 <= token < vocab_size)
         self._grammars = Grammars(vocabulary, self.eos) if vocabulary and self.eos else None

@@ -1,55 +1,59 @@
 """Splits a chat answer into reasoning, content and tool calls while it streams.
 
-A call is announced once its name has been read, and its arguments follow as JSON. Malformed markup becomes content.
+A call is announced once its name has been read, and its arguments follow as JSON. What cannot be read is content.
 """
 
 import re
-from collections.abc import Callable, Mapping
-from enum import Enum
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
 import orjson
 
+from baton_workers.text.arguments import ElementReader, read_json
+from baton_workers.text.dialects import END_THINK, THINK, V3_SEPARATOR, Dialect
 from baton_workers.text.reader import Reader, Step
-
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-DSML = "｜DSML｜"
-# The parser must see these even where a tokenizer calls them special.
-MARKUP_TOKENS = (THINK, END_THINK, CALL, END_CALL, DSML, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
 _NAME = re.compile(r"[\w.:/-]*")
-_DSML_KEY = re.compile(r'[^"\n]*')
-_GLM_KEY = re.compile(r"[^<\n]*")
-_JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-
-
-class Dialect(Enum):
-    """How a model writes tool calls."""
-
-    JSON = "json"  # <tool_call>{"name": "f", "arguments": {"k": "v"}}</tool_call>
-    GLM = "glm"  # <tool_call>f<arg_key>k</arg_key><arg_value>v</arg_value></tool_call>
-    DSML = "dsml"  # DeepSeek-V3.2: invoke and parameter elements within <｜DSML｜function_calls>
 
 
 class Parser:
     def __init__(
-        self, dialect: Dialect, tools: Mapping[str, Any], *, reasons: bool, in_reasoning: bool, one_call: bool = False
+        self,
+        dialect: Dialect,
+        tools: Mapping[str, Any],
+        *,
+        reasons: bool,
+        in_reasoning: bool,
+        one_call: bool = False,
+        exact: bool = False,
+        json_answer: bool = False,
     ) -> None:
-        """`tools` maps each callable tool to the schema of its parameters. Without any, calls are just content."""
-        self._tools, self._one_call = tools, one_call
+        """`tools` maps each callable tool to the schema of its parameters. Without any, calls are just content.
+
+        `exact` says that a grammar holds calls to their form, so a tag always means what it says. With `json_answer`
+        it also makes any content JSON, in whose strings a tag means nothing.
+        """
+        self._dialect, self._markup, self._tools = dialect, dialect.markup, tools
+        self._one_call, self._exact, self._json_answer = one_call, exact, json_answer
+        # Models drop the bracket after a block's name, or the whole block around their calls.
+        self._block = self._markup.block.strip().removesuffix(">")
+        openers = [self._block] if exact and self._block else [self._block, self._markup.call]
+        self._openers = [opener for opener in openers if opener and tools]
         self._reader = Reader()
         self._found: list[tuple[Kind, str]] = []
-        self._steps = self._answer(dialect, reasons, in_reasoning)
+        self._steps = self._answer(reasons, in_reasoning)
         self.reasoning_end = 0  # so many of the characters fed are known to be reasoning or its tags
+        self.never_left_reasoning = False
+        self.whole_calls = 0
         self.complete = False  # the one call that was allowed has ended
 
-    def feed(self, text: str, *, last: bool = False) -> list[tuple[Kind, str]]:
+    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[tuple[Kind, str]]:
+        """`cut` says that the last text is where a limit ended the answer, and not the model."""
         self._reader.text += text
-        self._reader.ended = last
+        self._reader.ended, self._reader.cut = last, cut
         next(self._steps, None)
         found, self._found = self._found, []
         return found
@@ -57,152 +61,144 @@ class Parser:
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
             self._found.append((kind, text))
+        if kind == "reasoning":
+            self.reasoning_end = self._reader.taken
 
-    def _emit_arguments(self, text: str) -> None:
-        self._emit("arguments", text)
-
-    def _emit_reasoning(self, text: str) -> None:
-        self._emit("reasoning", text)
-        self.reasoning_end = self._reader.taken
-
-    def _answer(self, dialect: Dialect, reasons: bool, in_reasoning: bool) -> Step[None]:
+    def _answer(self, reasons: bool, in_reasoning: bool) -> Step[None]:
         reader = self._reader
-        if reasons and (yield from reader.expect(THINK)):
-            in_reasoning = True
-        else:
+        if (reasons and (yield from reader.accept(THINK))) or in_reasoning:
+            yield from self._reasoning()
+        if self._json_answer and not (yield from reader.peek(self._markup.trigger)):
+            self._openers = []
+        openers = ["\n" * newlines + opener for opener in self._openers for newlines in range(3)]
+        while not self.complete and (opener := (yield from reader.until(openers, partial(self._emit, "content")))):
             reader.position = 0
-        if in_reasoning:
-            yield from reader.until([END_THINK], self._emit_reasoning)
-            self.reasoning_end = reader.taken + reader.position
-        opener = f"<{DSML}function_calls>" if dialect is Dialect.DSML else CALL
-        openers = ["\n" * newlines + opener for newlines in range(3) if self._tools]
-        calls = {Dialect.JSON: self._json_call, Dialect.GLM: self._glm_call, Dialect.DSML: self._dsml_calls}[dialect]
-        while not self.complete and (yield from reader.until(openers, partial(self._emit, "content"))):
-            if (yield from calls()):
-                self.complete = self._one_call
-                yield from reader.run()
-            else:
+            if not (yield from self._calls()):
+                reader.position = len(opener)
                 self._emit("content", reader.take())
 
-    def _announce(self, name: str) -> None:
-        self._reader.take()
-        self._emit("call", name)
-
-    def _json_call(self) -> Step[bool]:
+    def _reasoning(self) -> Step[None]:
         reader = self._reader
-        name = (yield from reader.expect("{", '"name"', ":", '"')) and (yield from reader.run(_NAME))
-        if not (name and (yield from reader.expect('"', ",", '"arguments"', ":", "{"))):
-            return False
-        self._announce(name)
-        self._emit_arguments("{")
-        depth, in_string = 1, False
-        while depth:
-            markers = ('"', '\\"', "\\\\") if in_string else ('"', "{", "}")
-            if not (marker := (yield from reader.until(markers, self._emit_arguments))):
-                return False
-            self._emit_arguments(reader.take())
-            in_string ^= marker == '"'
-            depth += (marker == "{") - (marker == "}")
-        if not (yield from reader.expect("}")):
-            return False
-        reader.take()
-        return (yield from reader.expect(END_CALL))
+        while marker := (yield from reader.until([END_THINK, *self._openers], partial(self._emit, "reasoning"))):
+            if marker == END_THINK:
+                reader.take()
+                self.reasoning_end = reader.taken
+                return
+            reader.position = 0
+            if self._exact or (yield from self._means_to_call()):
+                reader.position = 0
+                return
+            reader.position = len(marker)
+            self._emit("reasoning", reader.take())
+        self.never_left_reasoning = True
 
-    def _glm_call(self) -> Step[bool]:
+    def _means_to_call(self) -> Step[bool]:
+        """Whether markup within the reasoning is the answer's calls, and not a draft that the model thinks about."""
         reader = self._reader
+        yield from self._open_block()
+        if (yield from self._head()) not in self._tools:
+            return False
+        end = yield from reader.find(END_THINK)
+        if not self._is_all_calls(reader.text[:end]):
+            return False
+        yield from reader.wait_for_end()
+        repeated = end is not None and any(opener in reader.text[end:] for opener in self._openers)
+        return not (repeated or reader.cut)
+
+    def _is_all_calls(self, text: str) -> bool:
+        _, *after_each = text.split(self._markup.end_call)
+        if not after_each or after_each.pop().strip() not in ("", self._markup.end_block.strip()):
+            return False
+        return all(following.lstrip().startswith(self._markup.call) for following in after_each)
+
+    def _calls(self) -> Step[bool]:
+        """Read calls for as long as one follows another. False if there is none, and then nothing has been taken."""
+        reader, called = self._reader, False
+        yield from self._open_block()
+        while not self.complete:
+            if name := (yield from self._head()):
+                reader.take()
+                self._emit("call", name)
+                whole = yield from self._arguments(name)
+            elif not (whole := (yield from self._json_call_in_any_order())):
+                break
+            called = True
+            if whole:
+                self.whole_calls += 1
+                self.complete = self._one_call
+        if called and not self.complete:
+            yield from reader.accept(self._markup.end_block.strip())
+            yield from reader.accept(END_THINK)  # the calls stood within the reasoning
+            yield from reader.run()
+        return called
+
+    def _open_block(self) -> Step[None]:
+        if self._block and (yield from self._reader.accept(self._block)):
+            yield from self._reader.accept(">")
+
+    def _head(self) -> Step[str | None]:
+        """Read up to a call's arguments, and give its name. If no call starts here, read nothing."""
+        reader, start = self._reader, self._reader.position
+        name = (yield from reader.accept(self._markup.call)) and (yield from self._name())
+        elements = self._markup.elements
+        sequels = ["{", elements.open_key, self._markup.end_call] if elements else ["{"]
+        for sequel in sequels:
+            if name and (yield from reader.peek(sequel)):
+                return name
+        reader.position = start
+        return None
+
+    def _name(self) -> Step[str | None]:
+        reader = self._reader
+        before, after = _AROUND_NAME[self._dialect]
+        if not (yield from reader.accept(*before)):
+            return None
         yield from reader.run()
         name = yield from reader.run(_NAME)
-        yield from reader.run()
-        start = reader.position
-        if not (name and ((yield from reader.expect("<arg_key>")) or (yield from reader.expect(END_CALL)))):
+        return name if (yield from reader.accept(*after)) else None
+
+    def _arguments(self, name: str) -> Step[bool]:
+        reader, emit = self._reader, partial(self._emit, "arguments")
+        if (yield from reader.peek("{")):
+            return (yield from read_json(reader, self._dialect, emit))
+        parameters = self._tools.get(name) or {}
+        return (yield from ElementReader(reader, self._dialect, parameters, emit, exact=self._exact).read())
+
+    def _json_call_in_any_order(self) -> Step[bool]:
+        """A JSON call whose name comes last, or whose arguments are missing or a string, goes out all at once."""
+        reader, start = self._reader, self._reader.position
+        if self._dialect is not Dialect.JSON or not (yield from reader.accept(self._markup.call, "{")):
             return False
-        reader.position = start
-        self._announce(name)
-        return (yield from self._parameters(partial(self._glm_parameter, name), "</arg_value>", END_CALL))
-
-    def _glm_parameter(self, tool: str) -> Step[tuple[str, set[str]] | None]:
-        if not (yield from self._reader.expect("<arg_key>")):
-            return None
-        key = yield from self._reader.run(_GLM_KEY)
-        if not (yield from self._reader.expect("</arg_key>", "<arg_value>")):
-            return None
-        return key, _declared_types(self._tools.get(tool), key)
-
-    def _dsml_calls(self) -> Step[bool]:
-        reader, called = self._reader, False
-        while (yield from reader.expect(f"<{DSML}invoke")):
-            name = (yield from reader.expect('name="')) and (yield from reader.run(_NAME))
-            if not (name and (yield from reader.expect('"', ">"))):
-                return False
-            self._announce(name)
-            called = yield from self._parameters(self._dsml_parameter, f"</{DSML}parameter>", f"</{DSML}invoke>")
-            if not called or self._one_call:
-                return called
-        return called and (yield from reader.expect(f"</{DSML}function_calls>"))
-
-    def _dsml_parameter(self) -> Step[tuple[str, set[str]] | None]:
-        reader = self._reader
-        if not (yield from reader.expect(f"<{DSML}parameter", 'name="')):
-            return None
-        key = yield from reader.run(_DSML_KEY)
-        is_string = (yield from reader.expect('"', 'string="')) and (yield from reader.run(_NAME))
-        if is_string not in ("true", "false") or not (yield from reader.expect('"', ">")):
-            return None
-        return key, {"string"} if is_string == "true" else set()
-
-    def _parameters(
-        self, header: Callable[[], Step[tuple[str, set[str]] | None]], end_value: str, end_call: str
-    ) -> Step[bool]:
-        """Turn a call's parameter elements into a JSON object. One that ends within a value is left unclosed."""
-        reader, separator = self._reader, ""
-        self._emit_arguments("{")
-        while not (closed := (yield from reader.expect(end_call))) and (parameter := (yield from header())):
-            key, types = parameter
-            self._emit_arguments(f"{separator}{_quoted(key)}: ")
-            separator = ", "
-            if types == {"string"}:
-                self._emit_arguments('"')
-                whole = yield from reader.until([end_value], lambda text: self._emit_arguments(_quoted(text)[1:-1]))
-                self._emit_arguments('"' if whole else "")
-            else:
-                value: list[str] = []
-                whole = yield from reader.until([end_value], value.append)
-                self._emit_arguments(_as_json("".join(value), types))
-            if not whole:
-                return False
-            reader.take()
-        self._emit_arguments("}")
-        if closed:
-            reader.take()
-        return closed
+        end = yield from reader.find(self._markup.end_call)
+        call = None if end is None else _json_call(reader.text[reader.position - 1 : end])
+        if end is None or call is None:
+            reader.position = start
+            return False
+        reader.position = end + len(self._markup.end_call)
+        reader.take()
+        self._emit("call", call[0])
+        self._emit("arguments", call[1])
+        return True
 
 
-def _quoted(text: str) -> str:
-    return orjson.dumps(text).decode()
+# What stands between a call's opening tag and its name, and between the name and the arguments.
+_AROUND_NAME: dict[Dialect, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    Dialect.JSON: (("{", '"name"', ":", '"'), ('"', ",", '"arguments"', ":")),
+    Dialect.GLM: ((), ()),
+    Dialect.DSML: (('name="',), ('"', ">")),
+    Dialect.V3: (("function", V3_SEPARATOR), ("```", "json")),
+    Dialect.V31: ((), (V3_SEPARATOR,)),
+}
 
 
-def _as_json(text: str, types: set[str]) -> str:
-    """Strings are written bare, so text is a string unless it is JSON of a type that the parameter may have."""
+def _json_call(text: str) -> tuple[str, str] | None:
     try:
-        kind = _JSON_TYPES.get(type(orjson.loads(text)), "null")
-    except orjson.JSONDecodeError:
-        return _quoted(text)
-    return _quoted(text) if "string" in types and (kind == "string" or kind not in types) else text.strip()
-
-
-def _declared_types(parameters: Any, key: str) -> set[str]:
-    """The JSON types that a tool's schema gives one parameter. The schema is a client's, and may be anything."""
-    properties = parameters.get("properties") if isinstance(parameters, dict) else None
-    return _types(properties.get(key)) if isinstance(properties, dict) else set()
-
-
-def _types(schema: Any) -> set[str]:
-    if isinstance(schema, list):
-        return {name for member in schema for name in _types(member)}
-    if isinstance(schema, str):
-        return {"number" if schema == "integer" else schema}
-    if not isinstance(schema, dict):
-        return set()
-    listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
-    named = _types([schema.get("type"), schema.get("anyOf"), schema.get("oneOf")])
-    return named or {_JSON_TYPES.get(type(value), "null") for value in listed}
+        call = orjson.loads(text)
+        name, arguments = call.pop("name", None), call.pop("arguments", {})
+        if isinstance(arguments, str):
+            arguments = orjson.loads(arguments)
+        written = orjson.dumps(arguments).decode()
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return None
+    is_call = isinstance(name, str) and name and _NAME.fullmatch(name) and isinstance(arguments, dict)
+    return (name, written) if is_call and not call else None  # any other member could be a misplaced argument

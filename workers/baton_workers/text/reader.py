@@ -24,6 +24,11 @@ class Reader:
         self.position = 0
         self.taken = 0  # characters before `text`
         self.ended = False
+        self.cut = False  # it ended at a limit, so more may have been meant
+
+    @property
+    def at_end(self) -> bool:
+        return self.ended and self.position == len(self.text)
 
     def take(self) -> str:
         read, self.text, self.position = self.text[: self.position], self.text[self.position :], 0
@@ -41,16 +46,38 @@ class Reader:
                 return self.text[start : self.position]
             yield
 
-    def expect(self, *literals: str) -> Step[bool]:
-        """Read the literals in turn, each after any white space. False at the first that is not there."""
+    def accept(self, *literals: str) -> Step[bool]:
+        """Read the literals in turn, each after any white space. If one is not there, read nothing."""
+        start = self.position
         for literal in literals:
             yield from self.run()
             while not self.text.startswith(literal, self.position):
-                if self.ended or not literal.startswith(self.text[self.position :]):
+                if self.ended or not literal.startswith(self.text[self.position : self.position + len(literal)]):
+                    self.position = start
                     return False
                 yield
             self.position += len(literal)
         return True
+
+    def peek(self, literal: str) -> Step[bool]:
+        start = self.position
+        found = yield from self.accept(literal)
+        self.position = start
+        return found
+
+    def find(self, literal: str) -> Step[int | None]:
+        """Where the literal next starts, without reading up to it."""
+        start = self.position
+        while (found := self.text.find(literal, start)) < 0:
+            if self.ended:
+                return None
+            start = max(start, len(self.text) - len(literal) + 1)
+            yield
+        return found
+
+    def wait_for_end(self) -> Step[None]:
+        while not self.ended:
+            yield
 
     def until(self, markers: Sequence[str], emit: Callable[[str], None]) -> Step[str | None]:
         """Drop what has been read, emit the text up to the first marker, and read that marker. None at the end."""

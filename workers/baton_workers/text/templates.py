@@ -1,28 +1,28 @@
 """The ways to turn a conversation into a prompt's text, and the choice among them."""
 
-import json
-import runpy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from baton_protocol.openai import refusal
 from baton_runtime.errors import StartupError
 from baton_runtime.settings import ModelSettings
-from baton_workers.text.parser import CALL, DSML, END_THINK, THINK, Dialect
+from baton_workers.text.deepseek import render_v32
+from baton_workers.text.dialects import CALL, DSML, END_THINK, V3_CALL, Dialect
+from baton_workers.text.schemas import Json
+from baton_workers.text.tool_text import calls_as_text, to_json, with_guide
 
-Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json], Json], str]  # messages, tools, the template's other variables
 
-ENCODER_FILE = "encoding/encoding_dsv32.py"
-_BEGIN, _END, _USER, _ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
+# Arguments that a template joins to other text as they are, with no filter.
+_JOINS_ARGUMENTS = re.compile(r"""\+\s*\w+\[.function.\]\[.arguments.\]\s*\+""")
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,14 @@ class Template:
     render: Render
     dialect: Dialect
     reasons: bool  # answers may start with a reasoning block
-    knows_tools: bool = True  # otherwise tools are explained to the model in plain messages
+    knows_tools: bool = True  # the model was trained on calls in its dialect
 
 
-def choose_template(
-    folder: Path, settings: ModelSettings, tokenizer_config: Json, *, deepseek: bool
-) -> Template | None:
-    """In order: the flag, the checkpoint's Jinja template, its own encoder if trusted, and DeepSeek's turn markers."""
+_BUILT_IN = {"deepseek_v32": Template(render_v32, Dialect.DSML, reasons=True)}  # by `model_type`
+
+
+def choose_template(folder: Path, settings: ModelSettings, tokenizer_config: Json, model_type: str) -> Template | None:
+    """In order: the flag, the checkpoint's Jinja template, and a format of our own."""
     file = Path(settings.chat_template) if settings.chat_template else folder / "chat_template.jinja"
     if settings.chat_template or file.is_file():
         try:
@@ -48,11 +49,7 @@ def choose_template(
         source = next((named["template"] for named in source if named["name"] == "default"), None)
     if source:
         return _jinja(source, "in tokenizer_config.json")
-    if settings.trust_remote_code and (folder / ENCODER_FILE).is_file():
-        return Template(_own_encoder(folder / ENCODER_FILE), Dialect.DSML, reasons=True)
-    if deepseek or (folder / ENCODER_FILE).is_file():
-        return Template(_deepseek_turns, Dialect.DSML, reasons=True)
-    return None
+    return _BUILT_IN.get(model_type)
 
 
 class _GenerationTag(Extension):
@@ -69,12 +66,6 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """JSON as models saw it in training: spaces after separators, and neither HTML nor Unicode escaped."""
-    layout: Json = {name: options.get(name) for name in ("indent", "separators", "sort_keys")}
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
 def _jinja(source: str, origin: str) -> Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -86,45 +77,31 @@ def _jinja(source: str, origin: str) -> Template:
     except TemplateSyntaxError as error:
         raise StartupError(f"the chat template {origin} is broken at line {error.lineno}: {error.message}") from None
 
+    own_dialect = _dialect_of(source)
+    # The templates of DeepSeek-V3 and V3.1 write calls and results, and leave it to the server to list the tools.
+    writes_calls = own_dialect in (Dialect.V3, Dialect.V31) or (own_dialect is not None and "tools" in variables)
+    dialect = own_dialect if own_dialect and writes_calls else Dialect.JSON
+    lists_tools = writes_calls and "tools" in variables
+    joins_arguments = bool(_JOINS_ARGUMENTS.search(source))
+
     def render(messages: list[Json], tools: list[Json], options: Json) -> str:
+        if not writes_calls:
+            messages = calls_as_text(messages)
+        if tools and not lists_tools:
+            messages, tools = with_guide(messages, tools, dialect), []
+        if joins_arguments:
+            for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+                function["arguments"] = to_json(function["arguments"])
         return template.render(options | {"messages": messages, "tools": tools or None})
 
-    dialect = Dialect.DSML if DSML in source else Dialect.GLM if "<arg_key>" in source else Dialect.JSON
-    knows_tools = "tools" in variables and (dialect is not Dialect.JSON or CALL in source)
-    return Template(render, dialect if knows_tools else Dialect.JSON, END_THINK in source, knows_tools)
+    return Template(render, dialect, reasons=END_THINK in source, knows_tools=writes_calls)
 
 
-def _own_encoder(file: Path) -> Render:
-    try:
-        encode = runpy.run_path(str(file))["encode_messages"]
-    except Exception as error:
-        raise StartupError(f"cannot load the chat encoder {file}: {error!r}") from None
-
-    def render(messages: list[Json], tools: list[Json], options: Json) -> str:
-        for message in messages:
-            for call in message.get("tool_calls", ()):
-                call["function"]["arguments"] = to_json(call["function"]["arguments"])
-        if tools:  # the encoder reads them from a system message
-            if messages[0]["role"] != "system":
-                messages = [{"role": "system", "content": ""}, *messages]
-            messages[0]["tools"] = tools
-        return encode(messages, thinking_mode="thinking" if options.get("thinking") else "chat")
-
-    return render
-
-
-def _deepseek_turns(messages: list[Json], tools: list[Json], options: Json) -> str:
-    if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-        advice = "this model needs its own encoder for tools: start the server with --trust-remote-code"
-        raise refusal("tools" if tools else "messages", advice)
-    last_user = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
-    parts = [_BEGIN]
-    for index, message in enumerate(messages):
-        thinks = options.get("thinking") and index >= last_user
-        if message["role"] == "user":
-            parts += [_USER, message["content"], _ASSISTANT, THINK if thinks else END_THINK]
-        elif message["role"] == "assistant":
-            parts += [message.get("reasoning_content", "") + END_THINK if thinks else "", message["content"], _END]
-        else:
-            parts.append(message["content"])
-    return "".join(parts)
+def _dialect_of(source: str) -> Dialect | None:
+    if DSML in source:
+        return Dialect.DSML
+    if V3_CALL in source:
+        return Dialect.V3 if "```json" in source else Dialect.V31
+    if "<arg_key>" in source:
+        return Dialect.GLM
+    return Dialect.JSON if CALL in source else None

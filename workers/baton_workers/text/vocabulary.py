@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import orjson
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer, decoders, processors
 
 SLICE_CHARS = 1 << 16  # long text is escaped and counted in slices, so other threads get the GIL in between
 EXACT_COUNT_CHARS = 1 << 20  # up to here, the refusal of a long prompt gives its exact length
@@ -71,6 +71,13 @@ class Vocabulary:
             else:
                 pieces[token] = tokenizer.decode([*anchor, token])[anchor_length:].encode()
         return pieces
+
+    def frame_texts(self, first: str | None, last: str | None) -> None:
+        """Say what `add_special_tokens` puts around a text, in place of what tokenizer.json says."""
+        ids = {"first": self.token_id(first or ""), "last": self.token_id(last or "")}
+        known = {name: token for name, token in ids.items() if token is not None}
+        layout = [name for name in ("first", "$A", "last") if name == "$A" or name in known]
+        self._tokenizer.post_processor = processors.TemplateProcessing(layout, special_tokens=list(known.items()))
 
     def escape(self, text: str) -> str:
         pieces = _slices(text)

@@ -1,0 +1,66 @@
+"""Calls as each model writes them, spelled out apart from the product's tables of tags."""
+
+import json
+
+from baton_workers.text.dialects import Dialect
+
+BLOCK, END_BLOCK = "<｜DSML｜function_calls>", "</｜DSML｜function_calls>"
+END_INVOKE, END_PARAMETER = "</｜DSML｜invoke>", "</｜DSML｜parameter>"
+
+
+def written(value):
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def write_invoke(name, arguments):
+    lines = [f'<｜DSML｜invoke name="{name}">']
+    for key, value in arguments.items():
+        string = json.dumps(isinstance(value, str))
+        lines.append(f'<｜DSML｜parameter name="{key}" string="{string}">{written(value)}{END_PARAMETER}')
+    return "\n".join([*lines, END_INVOKE])
+
+
+def write_dsml(calls):
+    return "\n".join(["", "", BLOCK, *(write_invoke(*call) for call in calls), END_BLOCK])
+
+
+def write_glm(calls, gap=""):
+    parts = []
+    for name, arguments in calls:
+        parts.append(f"<tool_call>{name}")
+        for key, value in arguments.items():
+            parts += [f"<arg_key>{key}</arg_key>", f"<arg_value>{written(value)}</arg_value>"]
+        parts.append("</tool_call>")
+    return gap.join(parts)
+
+
+def write_glm_in_lines(calls):
+    return write_glm(calls, "\n")
+
+
+def write_json(calls):
+    bodies = [written({"name": name, "arguments": given}) for name, given in calls]
+    return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
+
+
+def _v3_block(bodies, gap):
+    calls = gap.join(f"<｜tool▁call▁begin｜>{body}<｜tool▁call▁end｜>" for body in bodies)
+    return f"<｜tool▁calls▁begin｜>{calls}<｜tool▁calls▁end｜>"
+
+
+def write_v3(calls):
+    return _v3_block([f"function<｜tool▁sep｜>{name}\n```json\n{written(given)}\n```" for name, given in calls], "\n")
+
+
+def write_v31(calls):
+    return _v3_block([f"{name}<｜tool▁sep｜>{written(given)}" for name, given in calls], "")
+
+
+WRITERS = [
+    (Dialect.DSML, write_dsml),
+    (Dialect.GLM, write_glm),
+    (Dialect.GLM, write_glm_in_lines),
+    (Dialect.JSON, write_json),
+    (Dialect.V3, write_v3),
+    (Dialect.V31, write_v31),
+]

@@ -1,0 +1,86 @@
+"""DeepSeek-V3.2's chat format. Its checkpoint has Python code for it, and no template."""
+
+from itertools import groupby
+
+from baton_workers.text.dialects import DSML, END_THINK, THINK, Dialect
+from baton_workers.text.schemas import Json
+from baton_workers.text.tool_text import to_json, write_calls
+
+BEGIN, END, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
+
+# DeepSeek's wording, to the letter: the model was trained on it.
+_TOOLS_GUIDE = f"""## Tools
+
+You have access to a set of tools you can use to answer the user's question.
+You can invoke functions by writing a "<{DSML}function_calls>" block like the following as part of your reply to the \
+user:
+<{DSML}function_calls>
+<{DSML}invoke name="$FUNCTION_NAME">
+<{DSML}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</{DSML}parameter>
+...
+</{DSML}invoke>
+<{DSML}invoke name="$FUNCTION_NAME2">
+...
+</{DSML}invoke>
+</{DSML}function_calls>
+
+String and scalar parameters should be specified as is without any escaping or quotes, while lists and objects should \
+use JSON format. The "string" attribute should be set to "true" for string type parameters and "false" for other \
+types (numbers, booleans, arrays, objects).
+
+If the thinking_mode is enabled, then after function results you should strongly consider outputting a thinking \
+block. Here is an example:
+
+<{DSML}function_calls>
+...
+</{DSML}function_calls>
+
+<function_results>
+...
+</function_results>
+
+{THINK}...thinking about results{END_THINK}
+
+Here are the functions available in JSONSchema format:
+"""
+
+
+def render_v32(messages: list[Json], tools: list[Json], options: Json) -> str:
+    thinking = bool(options.get("thinking"))
+    first_turn = next((index for index, turn in enumerate(messages) if turn["role"] != "system"), len(messages))
+    last_user = max((index for index, turn in enumerate(messages) if turn["role"] == "user"), default=-1)
+    parts = [BEGIN, _system_text(messages[:first_turn], tools)]
+    opening = ASSISTANT  # of the assistant's next turn
+    for is_result, group in groupby(range(first_turn, len(messages)), lambda index: messages[index]["role"] == "tool"):
+        if is_result:
+            results = "".join(f"\n<result>{messages[index]['content']}</result>" for index in group)
+            parts.append(f"\n\n<function_results>{results}\n</function_results>")
+            opening = "\n\n"
+            continue
+        for index in group:
+            turn = messages[index]
+            if turn["role"] == "assistant":
+                parts.append(opening + _assistant_text(turn, keep_reasoning=thinking and index > last_user))
+            else:
+                # A later system message too: the format has no role for it, and moving it would spoil cached prefixes.
+                parts.append(USER + turn["content"])
+            opening = ASSISTANT
+    if options["add_generation_prompt"]:
+        parts.append(opening + (THINK if thinking else END_THINK))
+    return "".join(parts)
+
+
+def _system_text(messages: list[Json], tools: list[Json]) -> str:
+    text = "\n\n".join(message["content"] for message in messages)
+    if tools:
+        listed = "\n".join(to_json(tool["function"]) for tool in tools)
+        text += f"\n\n{_TOOLS_GUIDE}<functions>\n{listed}\n</functions>\n"
+    return text
+
+
+def _assistant_text(turn: Json, *, keep_reasoning: bool) -> str:
+    text = THINK + turn.get("reasoning_content", "") if keep_reasoning else ""
+    text += END_THINK + turn["content"]
+    if calls := turn.get("tool_calls"):
+        text += "\n\n" + write_calls(Dialect.DSML, calls)
+    return text + END
