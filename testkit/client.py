@@ -16,6 +16,8 @@ Pieces = Json | list[Json]  # a whole response, or a stream's events
 def read_events(lines: Iterator[str]) -> Iterator[Json]:
     """The data of each event, up to the [DONE] that must end a stream."""
     for line in filter(None, lines):
+        if line.startswith(":"):  # a keep-alive
+            continue
         assert line.startswith("data: "), line
         if line == "data: [DONE]":
             assert not any(lines), "events after [DONE]"

@@ -60,7 +60,8 @@ class StandIn:
         self.last_caller = None
         self.silent = False  # polls get no answer
         self.holds_prompts = False
-        self.app = web.create_app("stand-in", self.generate, self.generate, key=secret)
+        handlers = {web.CHAT_PATH: self.generate, web.COMPLETIONS_PATH: self.generate}
+        self.app = web.create_app("stand-in", handlers, key=secret)
         self.app.get("/health")(lambda: "ok")
         self.app.get("/worker_info")(self.worker_info)
         self.app.post("/release")(self.release)

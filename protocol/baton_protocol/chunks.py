@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from baton_protocol.openai import Options
+from baton_protocol.openai import StreamOptions
 
 EVENT_END = b"\n\n"
 DONE = b"data: [DONE]\n\n"
@@ -44,13 +44,13 @@ def read_tokens_id(event_id: bytes) -> tuple[int, list[int]]:
     return int(choice), [int(token) for token in tokens.split(b",") if token]
 
 
-def as_stream(response: dict[str, Any], request: Options) -> list[bytes]:
+def as_stream(response: dict[str, Any], options: StreamOptions) -> list[bytes]:
     """A whole response as the events that a streaming client expects, up to but without `DONE`."""
     head = {key: response[key] for key in ("id", "created", "model")} | {"object": CHUNK_OBJECTS[response["object"]]}
     usage = {"usage": response["usage"]}
-    running_usage = usage if request.stream_options.continuous_usage_stats else {}
+    running_usage = usage if options.continuous_usage_stats else {}
     events = [event(head | {"choices": [_as_delta(choice)]} | running_usage) for choice in response["choices"]]
-    if request.stream_options.include_usage:
+    if options.include_usage:
         events.append(event(head | {"choices": []} | usage))
     return events
 

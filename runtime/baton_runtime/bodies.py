@@ -17,7 +17,7 @@ MAX_DEPTH = 64
 # Parsing holds the interpreter's lock, and takes time for each value. Text is counted too, which needs no parsing.
 MAX_MARKS = {b"[": 1 << 20, b"{": 1 << 20, b",": 1 << 22}
 
-_INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
+INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
 _CHARSETS = {"utf-8", "ascii", "iso8859-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be"}
 
 M = TypeVar("M", bound=BaseModel)
@@ -84,7 +84,7 @@ async def read_bytes(request: Request, limit: int) -> bytes:
 
 async def to_json(request: Request, raw: bytes) -> dict[str, Any]:
     content_type = request.headers.get("content-type", "")
-    if len(raw) <= _INLINE_BYTES:
+    if len(raw) <= INLINE_BYTES:
         return parse_json(raw, content_type)
     return await asyncio.to_thread(parse_json, raw, content_type)
 

@@ -110,6 +110,7 @@ class GatewaySettings(DrainSettings, PartSettings):
     cors_origin: list[str] = Field(default=[], description="an origin that browsers may call from; may be repeated")
     routing: Literal["prefix", "round-robin"] = Field(default="prefix", description="how a prompt's worker is chosen")
     max_requests: int = Field(default=4096, ge=1, description="requests in flight before the router answers 429")
+    keep_alive_seconds: float = Field(default=15, gt=0, description="silence after which a stream gets a keep-alive")
     worker_timeout: float = Field(default=10, ge=1, description="seconds of silence after which a part counts as hung")
     retry_seconds: float = Field(default=45, ge=0, description="how long requests wait for a lost worker's successor")
     max_retries: int = Field(default=5, ge=0, description="workers that may fail a request with no progress between")

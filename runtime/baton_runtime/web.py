@@ -39,11 +39,12 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)  # it is written to logs a
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
+ErrorBody = Callable[[str, ApiError], Any]  # takes the path that was called
 
 
 @dataclass
 class Traffic:
-    """An app's `state.traffic`. Only generation requests count, so a draining server still answers the others."""
+    """An app's `state.traffic`. Only its `handlers` count, so a draining server still answers other routes."""
 
     active: int = 0
     draining: bool = False
@@ -53,27 +54,26 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(orjson.dumps(body), status, headers, media_type="application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body, error.status, error.headers)
-
-
-def check_bearer(headers: Headers, key: str) -> None:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    if not (hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) and scheme.lower() == "bearer"):
-        raise ApiError(401, "The bearer key is missing or wrong.", code="invalid_api_key")
+def check_key(headers: Headers, key: str) -> None:
+    """OpenAI's clients send it as a bearer, and Anthropic's as `x-api-key`."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    if not any(hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) for given in offered):
+        raise ApiError(401, "The key is missing or wrong. Send it as a bearer or as x-api-key.", code="invalid_api_key")
 
 
 @dataclass
 class _Gate:
     """Plain ASGI, because Starlette's middleware base class costs a task and a queue for every chunk.
 
-    It calls the handlers of generation requests itself, which spares each leg the framework's layers.
+    It calls the `handlers` itself, which spares each leg the framework's layers.
     """
 
     app: ASGIApp
-    generators: Mapping[str, Handler]
+    handlers: Mapping[str, Handler]
     key: str | None
     public: Collection[str]
+    error_body: ErrorBody
     traffic: Traffic
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -92,14 +92,14 @@ class _Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
-        generates = scope["method"] == "POST" and scope["path"] in self.generators
-        self.traffic.active += generates
+        is_work = scope["method"] == "POST" and scope["path"] in self.handlers
+        self.traffic.active += is_work
         try:
             if self.key is not None and scope["path"] not in self.public:
-                check_bearer(headers, self.key)
-            if generates and self.traffic.draining:
+                check_key(headers, self.key)
+            if is_work and self.traffic.draining:
                 raise ApiError(503, "The server is shutting down.", code="draining")
-            respond = await self.generators[scope["path"]](Request(scope, receive)) if generates else self.app
+            respond = await self.handlers[scope["path"]](Request(scope, receive)) if is_work else self.app
             await respond(scope, receive, send_with_id)
         except ClientDisconnect:
             status = _CLIENT_LEFT
@@ -109,36 +109,37 @@ class _Gate:
             if not isinstance(error, ApiError):
                 log.exception("the request failed")
                 error = ApiError(500, "The server failed. Its log has the cause, under this request's id.")
-            await error_response(error)(scope, receive, send_with_id)
+            refuse = json_response(self.error_body(scope["path"], error), error.status, error.headers)
+            await refuse(scope, receive, send_with_id)
         finally:
-            self.traffic.active -= generates
-            if generates:
+            self.traffic.active -= is_work
+            if is_work:
                 log.info("%.80r %d in %.3f s", scope["path"], status, time.monotonic() - arrived)
-
-
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return error_response(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}"))
 
 
 def create_app(
     title: str,
-    chat: Handler,
-    complete: Handler,
+    handlers: Mapping[str, Handler],
     *,
     key: str | None,
     public: Collection[str] = ("/health",),
+    error_body: ErrorBody = lambda _, error: error.body,
     **options: Any,
 ) -> FastAPI:
-    """An app whose routes raise `ApiError`, find their id in `logs.request_id`, and need `key` unless `public`."""
-    app = FastAPI(title=title, redoc_url=None, exception_handlers={HTTPException: _no_such_route}, **options)
+    """An app whose routes raise `ApiError`, find their id in `logs.request_id`, and need `key` unless `public`.
+
+    `handlers` has the POST routes that are its work: they are logged, and a draining server finishes them.
+    """
+
+    async def no_such_route(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        return json_response(error_body(request.url.path, refusal), refusal.status)
+
+    app = FastAPI(title=title, redoc_url=None, exception_handlers={HTTPException: no_such_route}, **options)
     app.state.traffic = Traffic()
     app.add_middleware(
-        _Gate,
-        generators={CHAT_PATH: chat, COMPLETIONS_PATH: complete},
-        key=key,
-        public=public,
-        traffic=app.state.traffic,
+        _Gate, handlers=handlers, key=key, public=public, error_body=error_body, traffic=app.state.traffic
     )
     return app
 
@@ -175,17 +176,20 @@ class Stream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self.pieces):
-            await while_connected(receive, self._send_pieces(send))
+            await while_connected(receive, self.send_pieces(send))
         await send({"type": "http.response.body"})
 
-    async def _send_pieces(self, send: Send) -> None:
-        first = await anext(self.pieces, b"")
+    async def send_status(self, send: Send) -> None:
         headers = [
             (b"content-type", str(self.media_type).encode()),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def send_pieces(self, send: Send) -> None:
+        first = await anext(self.pieces, b"")
+        await self.send_status(send)
         await send({"type": "http.response.body", "body": first, "more_body": True})
         async for piece in self.pieces:
             await send({"type": "http.response.body", "body": piece, "more_body": True})

@@ -12,8 +12,8 @@ from baton_server.router import pool
 from baton_server.router.app import create_router
 from testkit.cluster import HOST, Endpoint
 from testkit.stand_in import StandIn
-
-SECRET = "the-cluster-secret"
+from tests.api.scripted import SECRET, Worker
+from tests.text import folders
 
 
 class Bench(ExitStack):
@@ -38,13 +38,24 @@ class Bench(ExitStack):
         worker.port, worker.stop = port, self._serve(worker.app, bound)
         return worker
 
-    def router(self, *workers, wait=True, **settings):
-        settings = RouterSettings(cluster_secret=SECRET, worker=[worker.info.url for worker in workers], **settings)
+    def _router(self, urls, settings):
+        settings = RouterSettings(cluster_secret=SECRET, worker=urls, **settings)
         bound = lifetime.bind(HOST, 0)
         router = Endpoint(bound.getsockname()[1], settings.api_key)
         router.stop = self._serve(create_router(settings), bound)
         self.callback(router.http.close)
+        return router
+
+    def router(self, *workers, wait=True, **settings):
+        router = self._router([worker.info.url for worker in workers], settings)
         return router.wait_ready(len(workers)) if wait and workers else router
+
+    def scripted(self, folder, **settings):
+        """A router, and a worker that is real but for its engine. Its model reasons and calls tools as GLM does."""
+        worker, bound = Worker(folders.glm(folder)), lifetime.bind(HOST, 0)
+        url = lifetime.http_url(HOST, bound.getsockname()[1])
+        self._serve(worker.app, bound)
+        return self._router([url], settings).wait_ready(), worker
 
     def pair(self, **settings):
         prefill, decode = self.worker("prefill"), self.worker("decode")

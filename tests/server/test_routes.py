@@ -83,10 +83,12 @@ def test_the_api_key_guards_every_route_but_health(bench):
     assert {"/v1/chat/completions", "/cluster_info", "/metrics"} <= paths
     for wrong in ("", "Bearer", "Bearer ke", "Basic key", "Bearer kéy".encode()):
         for path in paths:
-            assert error_of(router.http.post(path, headers={"authorization": wrong}), 401)["code"] == "invalid_api_key"
+            response = router.http.post(path, headers={"authorization": wrong, "x-api-key": wrong})
+            assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
         assert router.http.get("/health", headers={"authorization": wrong}).status_code == 200
+    assert router.http.get("/v1/models", headers={"authorization": "", "x-api-key": "key"}).status_code == 200
     error_of(router.http.get("/v1/models", headers=bench.headers), 401)  # the cluster secret is not the API key
-    error_of(router.post("/workers"), 401)  # nor the other way round
+    assert error_of(router.post("/workers"), 401)["code"] == "invalid_api_key"  # nor the other way round
 
 
 def test_models_and_tokenize_come_from_the_workers(bench):

@@ -1,5 +1,6 @@
 """The choice of a worker, on a model of caches that hold whole conversations."""
 
+import json
 import random
 from collections import Counter
 
@@ -22,7 +23,7 @@ def words(generator, size):
 
 
 def prefix(text, **body):
-    return Prefix.of({"messages": [{"role": "user", "content": text}], **body}, "messages")
+    return Prefix.of(json.dumps([{"role": "user", "content": text}]).encode(), body)
 
 
 def send(policy, workers, text):

@@ -1,8 +1,9 @@
 """The router's routes."""
 
+import asyncio
 import time
-from contextlib import aclosing
-from typing import Any, TypeVar, get_args
+from contextlib import aclosing, suppress
+from typing import Any, get_args
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -11,31 +12,25 @@ from pydantic.json_schema import models_json_schema
 
 from baton_protocol.cluster import Role, WorkerInfo
 from baton_protocol.errors import ApiError
-from baton_protocol.handoff import HANDOFF_FIELDS
-from baton_protocol.openai import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest, refusal
+from baton_protocol.openai import refusal
 from baton_runtime import bodies, web
 from baton_runtime.settings import RouterSettings, base_url
+from baton_server.dialects.endpoints import ENDPOINTS, error_body
+from baton_server.router.event_stream import EventStream
 from baton_server.router.metrics import Metrics
 from baton_server.router.pool import Pool
-from baton_server.router.relay import Relay, Shared
+from baton_server.router.prepared import prepare
+from baton_server.router.relay import Pieces, Relay, Shared
 from baton_server.router.routing import POLICIES
 from baton_server.router.worker import LegError
 
-SCHEMAS = (ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest)
 STARTED = int(time.time())
 
-R = TypeVar("R", ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest)
 routes = APIRouter()
 
 
 def _shared(request: Request) -> Shared:
     return request.app.state.shared
-
-
-def _takes(schema: type) -> dict[str, Any]:
-    """Bodies are read by `bodies.read_json`, so FastAPI has to be told their schemas."""
-    reference = {"$ref": f"#/components/schemas/{schema.__name__}"}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": reference}}}}
 
 
 def _check_model(pool: Pool, name: str | None) -> None:
@@ -44,36 +39,39 @@ def _check_model(pool: Pool, name: str | None) -> None:
         raise ApiError(404, message, param="model", code="model_not_found")
 
 
-async def _read(request: Request, schema: type[R]) -> tuple[dict[str, Any], R]:
-    body = await bodies.read_json(request)
-    for name in HANDOFF_FIELDS:
-        if body.pop(name, None) is not None:
-            raise refusal(name, "only routers send this field")
-    parsed = bodies.validate(schema, body)
-    _check_model(_shared(request).pool, parsed.model)
-    return body, parsed
+async def _serve(request: Request) -> Response:
+    """The handler of every one of the `ENDPOINTS`."""
+    shared, path = _shared(request), request.scope["path"]
+    endpoint = ENDPOINTS[path]
+    raw = await bodies.read_bytes(request, bodies.MAX_BODY_BYTES)
+    content_type = request.headers.get("content-type", "")
+    if len(raw) <= bodies.INLINE_BYTES:
+        prepared = prepare(path, raw, content_type)
+    else:
+        prepared = await asyncio.to_thread(prepare, path, raw, content_type)
+    _check_model(shared.pool, prepared.model)
+    writer = endpoint.writer(shared.pool.model or "", prepared.notes)
+    if prepared.generation is None:
+        work = _ask_any_worker(shared.pool, endpoint.worker_path, prepared.fields)
+    else:
+        answer = Relay(shared, endpoint.worker_path, prepared.fields, prepared.generation).answer()
+        if prepared.generation.stream:
+            return EventStream(answer, writer, shared.settings.keep_alive_seconds)
+        work = _joined(answer)
+    return Response(writer.whole(await web.while_connected(request.receive, work)), media_type="application/json")
 
 
-async def _generate(request: Request, body: dict[str, Any], parsed: ChatRequest | CompletionRequest) -> Response:
-    answer = Relay(_shared(request), request.scope["path"], body, parsed).answer()
-    if parsed.stream:
-        return web.Stream(answer)
-
-    async def whole() -> bytes:
-        async with aclosing(answer):
-            return b"".join([piece async for piece in answer])
-
-    return Response(await web.while_connected(request.receive, whole()), media_type="application/json")
+async def _joined(answer: Pieces) -> bytes:
+    async with aclosing(answer):
+        return b"".join([piece async for piece in answer])
 
 
-async def _ask_any_worker(request: Request, body: dict[str, Any]) -> Response:
-    workers = _shared(request).pool.ready(*get_args(Role))
+async def _ask_any_worker(pool: Pool, path: str, body: bytes) -> bytes:
+    """Decode workers come last, since they carry the streams."""
+    workers = pool.ready(*get_args(Role))
     for worker in sorted(workers, key=lambda worker: (worker.info.role == "decode", worker.load)):
-        try:
-            reply = await web.while_connected(request.receive, worker.call(request.scope["path"], body))
-        except LegError:
-            continue
-        return Response(reply, media_type="application/json")
+        with suppress(LegError):
+            return await worker.call(path, body)
     raise ApiError(503, "No worker is ready.", code="no_worker")
 
 
@@ -87,30 +85,6 @@ def _model_card(pool: Pool) -> dict[str, Any]:
         "owned_by": "baton",
         "max_model_len": pool.max_model_len,
     }
-
-
-@routes.post(web.CHAT_PATH, openapi_extra=_takes(ChatRequest))
-async def chat(request: Request) -> Response:
-    """Answer a conversation, whole or as server-sent events."""
-    return await _generate(request, *await _read(request, ChatRequest))
-
-
-@routes.post(web.COMPLETIONS_PATH, openapi_extra=_takes(CompletionRequest))
-async def complete(request: Request) -> Response:
-    """Continue one prompt or several, given as text or as token ids."""
-    return await _generate(request, *await _read(request, CompletionRequest))
-
-
-@routes.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
-async def tokenize(request: Request) -> Response:
-    body, _ = await _read(request, TokenizeRequest)
-    return await _ask_any_worker(request, body)
-
-
-@routes.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))
-async def detokenize(request: Request) -> Response:
-    body, _ = await _read(request, DetokenizeRequest)
-    return await _ask_any_worker(request, body)
 
 
 @routes.get("/v1/models")
@@ -153,7 +127,7 @@ async def metrics(request: Request) -> Response:
 @routes.post("/workers", include_in_schema=False)
 async def join(request: Request) -> Response:
     shared = _shared(request)
-    web.check_bearer(request.headers, shared.settings.cluster_secret)
+    web.check_key(request.headers, shared.settings.cluster_secret)
     info = bodies.validate(WorkerInfo, await bodies.read_json(request))
     try:
         info.url = base_url(info.url)
@@ -164,9 +138,14 @@ async def join(request: Request) -> Response:
 
 
 def _describe_api(app: FastAPI, settings: RouterSettings) -> None:
-    """FastAPI keeps the document that `openapi()` returns, so what is added to it is served."""
+    """Bodies are read by `prepare`, so FastAPI has to be told their schemas. It serves what `openapi()` returns."""
+    for path, endpoint in ENDPOINTS.items():
+        reference = {"$ref": f"#/components/schemas/{endpoint.schema.__name__}"}
+        takes = {"requestBody": {"required": True, "content": {"application/json": {"schema": reference}}}}
+        app.post(path, summary=endpoint.summary, description=f"{endpoint.summary}.", openapi_extra=takes)(_serve)
     _, schemas = models_json_schema(
-        [(each, "validation") for each in SCHEMAS], ref_template="#/components/schemas/{model}"
+        [(endpoint.schema, "validation") for endpoint in ENDPOINTS.values()],
+        ref_template="#/components/schemas/{model}",
     )
     components = app.openapi().setdefault("components", {})
     components.setdefault("schemas", {}).update(schemas["$defs"])
@@ -179,7 +158,12 @@ def create_router(settings: RouterSettings) -> FastAPI:
     pool = Pool(settings)
     public = ("/health", "/workers")  # workers join with the cluster secret, not the API key
     app = web.create_app(
-        "Baton", chat, complete, key=settings.api_key, public=public, lifespan=lambda _: pool.running()
+        "Baton",
+        dict.fromkeys(ENDPOINTS, _serve),
+        key=settings.api_key,
+        public=public,
+        error_body=error_body,
+        lifespan=lambda _: pool.running(),
     )
     app.state.shared = Shared(settings, pool, POLICIES[settings.routing](), Metrics())
     app.include_router(routes)

@@ -6,8 +6,9 @@ from typing import Any
 import orjson
 
 from baton_protocol import chunks
-from baton_protocol.handoff import HANDOFF_FIELDS, RequestType, split_ids
-from baton_protocol.openai import ChatRequest, CompletionRequest
+from baton_protocol.handoff import HANDOFF_FIELDS, IDS_FIRST, RequestType, split_ids
+from baton_protocol.openai import StreamOptions
+from baton_server.router.prepared import Generation
 from baton_server.router.transcript import Transcript
 from baton_server.router.worker import Worker
 
@@ -15,11 +16,8 @@ Json = dict[str, Any]
 
 
 class Legs:
-    def __init__(self, body: Json, request: ChatRequest | CompletionRequest) -> None:
-        self._request = request
-        self._body = body | {"seed": secrets.randbits(63) if request.seed is None else request.seed}
-        self.prompt_field = "messages" if isinstance(request, ChatRequest) else "prompt"
-        self._choices = request.n * (1 if isinstance(request, ChatRequest) else len(request.prompts))
+    def __init__(self, fields: bytes, generation: Generation) -> None:
+        self._fields, self._generation = fields, generation
         self.disagg_id = ""  # of the latest context leg
         self._context: Json = {}  # the prefill worker's reply
         self._ids = b""  # its base64, which is never parsed
@@ -32,12 +30,12 @@ class Legs:
     def ended_in_prefill(self) -> bool:
         return self.prefilled and all(choice["finish_reason"] for choice in self._context["choices"])
 
-    def context_body(self, *, retried: bool) -> Json:
+    def context_body(self, *, retried: bool) -> bytes:
         """Each call makes a new `disagg_id`."""
         self.disagg_id = secrets.token_hex(16)
         params = _params("context_only", self.disagg_id, retried)
         params |= {"return_prompt_token_ids_b64": True, "ids_first": True}
-        return self._body | {"stream": False, "disaggregated_params": params}
+        return self._body(self._generation.prompt, params, stream=False)
 
     def take_context(self, worker: Worker, raw: bytes) -> None:
         """Raises what an error in place of the choices means."""
@@ -50,12 +48,14 @@ class Legs:
     def answer_from_prefill(self) -> bytes:
         """The answer to a request whose first tokens ended it."""
         response = _public(self._context) | {"choices": [_public(choice) for choice in self._context["choices"]]}
-        if self._request.stream:
-            return b"".join(chunks.as_stream(response, self._request))
-        return orjson.dumps(response)
+        wanted = self._generation
+        if not wanted.stream:
+            return orjson.dumps(response)
+        options = StreamOptions(include_usage=wanted.include_usage, continuous_usage_stats=wanted.continuous_usage)
+        return b"".join(chunks.as_stream(response, options))
 
-    def generation_body(self, transcript: Transcript, *, retried: bool, only_if_cached: bool) -> Json:
-        delivered = [transcript.tokens[choice] for choice in range(self._choices)]
+    def generation_body(self, transcript: Transcript, *, retried: bool, only_if_cached: bool) -> bytes:
+        delivered = [transcript.tokens[choice] for choice in range(self._generation.choices)]
         if self.prefilled:
             return self._after_prefill(delivered, retried)
         params = _params("context_and_generation", secrets.token_hex(16), retried)
@@ -63,9 +63,9 @@ class Legs:
             params["resume_tokens"] = delivered
         else:
             params["only_if_cached"] = only_if_cached
-        return self._body | {"disaggregated_params": params}
+        return self._body(self._generation.prompt, params, stream=self._generation.stream)
 
-    def _after_prefill(self, delivered: list[list[int]], retried: bool) -> Json:
+    def _after_prefill(self, delivered: list[list[int]], retried: bool) -> bytes:
         common = _params("generation_only", self.disagg_id, retried) | {"ctx_usage": self._context["usage"]}
         each = []
         for choice, tokens in zip(self._context["choices"], delivered, strict=True):
@@ -73,11 +73,16 @@ class Legs:
             if tokens:
                 params |= {"first_gen_tokens": tokens, "delivered_tokens": len(tokens)}
             each.append(params)
-        return {
-            "prompt_token_ids_b64": orjson.Fragment(b'"%b"' % self._ids),
-            **{name: value for name, value in self._body.items() if name != self.prompt_field},
-            "disaggregated_params": each[0] if len(each) == 1 else each,
-        }
+        ids = b'%b%b"}' % (IDS_FIRST, self._ids)
+        return self._body(ids, each[0] if len(each) == 1 else each, stream=self._generation.stream)
+
+    def _body(self, prompt: bytes, params: Json | list[Json], *, stream: bool) -> bytes:
+        return _merged(prompt, self._fields, orjson.dumps({"stream": stream, "disaggregated_params": params}))
+
+
+def _merged(*objects: bytes) -> bytes:
+    """One JSON object with the members of several. None of them may be empty."""
+    return b"{%b}" % b",".join(memoryview(each)[1:-1] for each in objects)
 
 
 def _params(request_type: RequestType, disagg_id: str, retried: bool) -> Json:

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
+import orjson
 from pydantic import ValidationError
 
 from baton_protocol.cluster import Fingerprint, Role, WorkerInfo, differences
@@ -94,7 +95,7 @@ class Pool:
             for worker in dict.fromkeys([holder, *on_cache]):
                 with suppress(LegError, ApiError, TimeoutError):
                     async with asyncio.timeout(RELEASE_SECONDS):
-                        await worker.call("/release", {"disagg_request_id": disagg_id})
+                        await worker.call("/release", orjson.dumps({"disagg_request_id": disagg_id}))
                     return
             log.warning("could not release a lease of %s, so it is left to expire", holder.url)
 

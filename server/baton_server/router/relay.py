@@ -5,19 +5,17 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any
 
-from baton_protocol import chunks
 from baton_protocol.cluster import Fingerprint, Role
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import CREATED_HEADER
-from baton_protocol.openai import ChatRequest, CompletionRequest
 from baton_runtime.settings import RouterSettings
 from baton_server.router.legs import Legs
 from baton_server.router.metrics import Metrics, Stopwatch
 from baton_server.router.pool import Pool, identity
+from baton_server.router.prepared import Generation
 from baton_server.router.retries import Quarantine, Retries
-from baton_server.router.routing import Prefix, RoundRobin
+from baton_server.router.routing import RoundRobin
 from baton_server.router.transcript import Transcript
 from baton_server.router.worker import LegError, Worker
 
@@ -38,14 +36,11 @@ class Shared:
 
 
 class Relay:
-    def __init__(
-        self, shared: Shared, path: str, body: dict[str, Any], request: ChatRequest | CompletionRequest
-    ) -> None:
+    def __init__(self, shared: Shared, path: str, fields: bytes, generation: Generation) -> None:
         self.shared, self.pool, self.policy, self.metrics = shared, shared.pool, shared.policy, shared.metrics
-        self.path, self.request = path, request
+        self.path, self.stream, self.prefix = path, generation.stream, generation.prefix
         self.headers = {CREATED_HEADER: str(int(time.time()))}
-        self.legs = Legs(body, request)
-        self.prefix = Prefix.of(body, self.legs.prompt_field)
+        self.legs = Legs(fields, generation)
         self.transcript = Transcript()
         self.retries = Retries(shared.settings, shared.quarantine)
         self.stopwatch = Stopwatch(shared.metrics)
@@ -58,7 +53,7 @@ class Relay:
         self.may_skip_prefill = True
 
     async def answer(self) -> Pieces:
-        """A stream's events, or a whole response as one piece. Raises `ApiError` only before the first piece."""
+        """A stream's events without `DONE`, or a whole response as one piece."""
         if self.shared.in_flight >= self.shared.settings.max_requests:
             self.metrics.requests.labels("refused").inc()
             raise ApiError(429, "The router has too many requests in flight.", code="queue_full")
@@ -79,18 +74,13 @@ class Relay:
                     await self._after_refusal(error)
         except ApiError as error:
             outcome = "failed" if error.status >= 500 else "refused"
-            if not self.transcript.events:
-                raise
-            log.warning("the stream ends in an error: %s", error.message)
-            yield chunks.event(error.body)
+            raise
         finally:
             self.shared.in_flight -= 1
             self.retries.close()
             if outcome != "ok" or self.retries.failed:  # else the decode worker took the lease
                 self._release()
             self.stopwatch.ended(outcome)
-        if self.request.stream:
-            yield chunks.DONE
 
     async def _after_refusal(self, error: ApiError) -> None:
         """Return to try again, or raise the error."""
@@ -113,7 +103,7 @@ class Relay:
             if worker.info.role == "prefill":
                 await self._context_leg(worker)
         if self.legs.ended_in_prefill:
-            if self.request.stream:
+            if self.stream:
                 self.stopwatch.answered_by_prefill()
             yield self.legs.answer_from_prefill()
             return
@@ -171,7 +161,7 @@ class Relay:
             if skips_prefill:
                 self.metrics.prefill_skipped.inc()
                 self.policy.remember(info.cache.id, info.cache.pages_total, self.prefix)
-            if not self.request.stream:
+            if not self.stream:
                 yield await content.read()
                 return
             if transcript.events:

@@ -34,9 +34,9 @@ class Prefix:
     blocks: float
 
     @classmethod
-    def of(cls, body: dict[str, Any], prompt_field: str) -> Self:
+    def of(cls, prompt: bytes, body: dict[str, Any]) -> Self:
         key = zlib.crc32(orjson.dumps([body.get("cache_salt") or "", body.get("tools") or None]))
-        text = memoryview(orjson.dumps(body[prompt_field]))
+        text = memoryview(prompt)
         keys = []
         for block in range(min(len(text) // BLOCK_BYTES, MAX_BLOCKS)):
             key = zlib.crc32(text[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES], key)

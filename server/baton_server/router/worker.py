@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import aiohttp
 import orjson
@@ -84,7 +83,7 @@ class Worker:
 
     @asynccontextmanager
     async def post(
-        self, path: str, body: Any, headers: Mapping[str, str] | None = None
+        self, path: str, body: bytes, headers: Mapping[str, str] | None = None
     ) -> AsyncIterator[aiohttp.StreamReader]:
         """The body of a 200. Leaving before its end closes the connection, which makes the worker stop.
 
@@ -95,7 +94,7 @@ class Worker:
             async with asyncio.timeout(None) as leg.waiting:
                 leg.response = await self.session.post(
                     self.url + path,
-                    data=aiohttp.BytesPayload(orjson.dumps(body)),
+                    data=aiohttp.BytesPayload(body),
                     headers=headers,
                     allow_redirects=False,
                 )
@@ -104,7 +103,7 @@ class Worker:
                     raise self.error(response.status, await response.read())
                 yield response.content
 
-    async def call(self, path: str, body: Any, headers: Mapping[str, str] | None = None) -> bytes:
+    async def call(self, path: str, body: bytes, headers: Mapping[str, str] | None = None) -> bytes:
         async with self.post(path, body, headers) as content:
             return await content.read()
 

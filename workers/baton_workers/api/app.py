@@ -37,8 +37,7 @@ class WorkerApp:
         self.refusal: str | None = None  # why a router would not have this worker
         self.app = app = web.create_app(
             "Baton worker",
-            self._generate,
-            self._generate,
+            {web.CHAT_PATH: self._generate, web.COMPLETIONS_PATH: self._generate},
             key=settings.cluster_secret,
             public=("/health", "/metrics"),
             lifespan=self._lifespan,

@@ -1,0 +1,130 @@
+"""What clients of Anthropic's Messages API may send. Null means the default, and unknown fields are ignored."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from baton_protocol.openai import MAX_MESSAGES, MAX_TOOLS, JsonSchema, Schema, Stops, ToolName
+
+
+def _text_as_block(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+_TEXT_OR_BLOCKS = BeforeValidator(_text_as_block, json_schema_input_type=str | list[dict[str, Any]])
+
+
+class TextBlock(Schema):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(Schema):
+    """A redacted one has no text that a model could read."""
+
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUseBlock(Schema):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class MediaBlock(Schema):
+    """Only a tool's result may have one."""
+
+    type: Literal["image", "document"]
+
+
+class ToolReferenceBlock(Schema):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+ResultBlock = Annotated[TextBlock | MediaBlock | ToolReferenceBlock, Field(discriminator="type")]
+
+
+class ToolResultBlock(Schema):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[list[ResultBlock], Field(fail_fast=True), _TEXT_OR_BLOCKS] = Field(default_factory=list)
+    is_error: bool = False
+
+
+Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+_ROLE_OF_BLOCK = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolResultBlock: "user"}
+
+
+class Turn(Schema):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], Field(fail_fast=True), _TEXT_OR_BLOCKS]
+
+    @model_validator(mode="after")
+    def _blocks_suit_the_role(self) -> Self:
+        for block in self.content:
+            if _ROLE_OF_BLOCK.get(type(block), self.role) != self.role:
+                raise ValueError(f"a {block.type} block cannot have the role {self.role}")
+        return self
+
+
+class ClientTool(Schema):
+    type: str = "custom"
+    name: ToolName
+    description: str | None = None
+    input_schema: JsonSchema | None = None
+    strict: bool | None = None
+
+    @property
+    def is_web_tool(self) -> bool:
+        """Agents offer these for the server to run. The model is not told of them."""
+        return self.type.startswith(("web_search_", "web_fetch_"))
+
+    @model_validator(mode="after")
+    def _is_described(self) -> Self:
+        if self.input_schema is None and not self.is_web_tool:
+            raise ValueError("a tool needs an input_schema, since Anthropic's built-in tools are not known here")
+        return self
+
+
+class ToolChoice(Schema):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingOptions(Schema):
+    type: str = "disabled"  # any other kind means that the model thinks
+
+
+class OutputFormat(Schema):
+    type: Literal["json_schema"]
+    definition: JsonSchema = Field(alias="schema")
+
+
+class OutputConfig(Schema):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class CountTokensRequest(Schema):
+    """What shapes the prompt."""
+
+    unsupported = frozenset({"container", "mcp_servers"})
+
+    model: str | None = None
+    system: Annotated[list[TextBlock], Field(fail_fast=True), _TEXT_OR_BLOCKS] = Field(default_factory=list)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[ClientTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
+    thinking: ThinkingOptions = Field(default_factory=ThinkingOptions)
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+
+
+class MessagesRequest(CountTokensRequest):
+    stream: bool = False
+    max_tokens: int | None = Field(default=None, ge=1, lt=2**63)
+    stop_sequences: Stops = Field(default_factory=list)
+    output_format: OutputFormat | None = None  # where `output_config.format` stood in the beta

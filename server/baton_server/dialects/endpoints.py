@@ -1,0 +1,49 @@
+"""The routes that take a client's request to the workers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from baton_protocol.errors import ApiError
+from baton_protocol.messages import CountTokensRequest, MessagesRequest
+from baton_protocol.openai import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from baton_protocol.responses import ResponsesRequest
+from baton_runtime.web import CHAT_PATH, COMPLETIONS_PATH
+from baton_server.dialects import messages_request, responses_request
+from baton_server.dialects.messages_answer import CountWriter, MessagesWriter
+from baton_server.dialects.responses_answer import ResponsesWriter
+from baton_server.dialects.translation import Json, Translation
+from baton_server.dialects.writer import Writer
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    summary: str
+    schema: type[BaseModel]
+    worker_path: str  # also the endpoint whose schema a translated request must pass
+    translate: Callable[[Any, Json], Translation] | None = None  # takes the checked request, and its body
+    writer: type[Writer] = Writer
+
+
+ENDPOINTS = {
+    CHAT_PATH: Endpoint("Answer a conversation", ChatRequest, CHAT_PATH),
+    COMPLETIONS_PATH: Endpoint("Continue one prompt or several", CompletionRequest, COMPLETIONS_PATH),
+    "/tokenize": Endpoint("Turn text or messages into token ids", TokenizeRequest, "/tokenize"),
+    "/detokenize": Endpoint("Turn token ids into text", DetokenizeRequest, "/detokenize"),
+    "/v1/responses": Endpoint(
+        "Answer in OpenAI's Responses API", ResponsesRequest, CHAT_PATH, responses_request.translate, ResponsesWriter
+    ),
+    "/v1/messages": Endpoint(
+        "Answer in Anthropic's Messages API", MessagesRequest, CHAT_PATH, messages_request.translate, MessagesWriter
+    ),
+    "/v1/messages/count_tokens": Endpoint(
+        "Count a prompt's tokens", CountTokensRequest, "/tokenize", messages_request.translate_count, CountWriter
+    ),
+}
+
+
+def error_body(path: str, error: ApiError) -> Json:
+    """A refusal in the shape of the API that was called."""
+    return ENDPOINTS[path].writer.error_body(error) if path in ENDPOINTS else error.body

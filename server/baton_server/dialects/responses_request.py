@@ -1,0 +1,147 @@
+"""A request of the Responses API as a chat."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+import msgspec
+import orjson
+
+from baton_protocol import responses as api
+from baton_protocol.openai import refusal
+from baton_server.dialects.translation import (
+    MEDIA_NOTE,
+    AssistantTurn,
+    Json,
+    Translation,
+    chat_fields,
+    function_tool,
+    named_function,
+    schema_format,
+)
+
+CUSTOM_ARGUMENT = "input"  # to the model, a custom tool is a function of this one string
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {CUSTOM_ARGUMENT: {"type": "string"}},
+    "required": [CUSTOM_ARGUMENT],
+}
+ECHO_DEFAULTS: Json = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "reasoning", "temperature", "top_p")),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+
+
+class Origin(msgspec.Struct):
+    """The client's tool that one of the chat's functions stands for."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+
+class Notes(msgspec.Struct):
+    origins: dict[str, Origin]  # by the function's name
+    echo: dict[str, bytes]  # the JSON of the request's fields that a response repeats
+
+
+def translate(request: api.ResponsesRequest, body: Json) -> Translation:
+    functions, origins = [], {}
+    for namespace, tool in _callable_tools(request.tools):
+        name = _function_name(namespace, tool.name)
+        if name in origins:
+            raise refusal("tools", f"two tools are named {name}")
+        origins[name] = Origin(tool.name, namespace, is_custom=isinstance(tool, api.CustomTool))
+        functions.append(_function(name, tool))
+    chat = chat_fields(body) | {
+        "messages": _messages(request),
+        "tools": functions,
+        "tool_choice": _tool_choice(request.tool_choice),
+        "parallel_tool_calls": request.parallel_tool_calls,
+        "response_format": _response_format(request.text.format),
+        "reasoning_effort": request.reasoning.effort,
+        "max_completion_tokens": request.max_output_tokens,
+        "stream": request.stream,
+        "stream_options": {"include_usage": True},
+    }
+    echo = {name: orjson.dumps(body[name]) for name in ECHO_DEFAULTS if body.get(name) is not None}
+    return Translation(chat, msgspec.msgpack.encode(Notes(origins, echo)))
+
+
+def _function_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _callable_tools(tools: list[api.Tool]) -> Iterator[tuple[str | None, api.FunctionTool | api.CustomTool]]:
+    for tool in tools:
+        if isinstance(tool, api.NamespaceTool):
+            for member in tool.tools:
+                yield tool.name, member
+        elif not isinstance(tool, api.WebSearchTool):
+            yield None, tool
+
+
+def _function(name: str, tool: api.FunctionTool | api.CustomTool) -> Json:
+    if isinstance(tool, api.FunctionTool):
+        return function_tool(name, tool.description, tool.parameters, tool.strict)
+    description = tool.description or ""
+    if tool.format.definition:
+        description += f"\n\nThe {CUSTOM_ARGUMENT} follows this {tool.format.syntax} grammar:\n{tool.format.definition}"
+    return function_tool(name, description, _CUSTOM_PARAMETERS, None)
+
+
+def _tool_choice(choice: str | api.NamedTool | api.AllowedTools) -> str | Json:
+    if isinstance(choice, api.NamedTool):
+        return named_function(_function_name(choice.namespace, choice.name))
+    if isinstance(choice, api.AllowedTools):
+        allowed = {"mode": choice.mode, "tools": [_tool_choice(tool) for tool in choice.tools]}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+    return choice
+
+
+def _response_format(text_format: api.TextFormat) -> Json:
+    if text_format.type == "json_schema" and text_format.definition is not None:
+        return schema_format(text_format.definition)
+    return {"type": text_format.type}
+
+
+def _text(parts: Iterable[api.TextPart | api.RefusalPart | api.MediaPart]) -> str:
+    return "\n".join(MEDIA_NOTE if isinstance(part, api.MediaPart) else part.text for part in parts)
+
+
+def _is_assistants(item: api.Item) -> bool:
+    if isinstance(item, api.MessageItem):
+        return item.role == "assistant"
+    return not isinstance(item, api.CallOutputItem)
+
+
+def _messages(request: api.ResponsesRequest) -> list[Json]:
+    messages: list[Json] = [{"role": "system", "content": request.instructions}] if request.instructions else []
+    for is_assistants, items in groupby(request.input, _is_assistants):
+        if is_assistants:
+            messages.append(_assistant_message(items))
+            continue
+        for item in items:
+            if isinstance(item, api.CallOutputItem):
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+            elif isinstance(item, api.MessageItem):
+                messages.append({"role": item.role, "content": _text(item.content)})
+    return messages
+
+
+def _assistant_message(items: Iterable[api.Item]) -> Json:
+    """One message, so that a call's output follows the call even if the assistant spoke in between."""
+    turn = AssistantTurn()
+    for item in items:
+        if isinstance(item, api.MessageItem):
+            turn.texts.append(_text(item.content))
+        elif isinstance(item, api.ReasoningItem):
+            turn.reasoning += [part.text for part in item.content or item.summary]
+        elif isinstance(item, api.FunctionCallItem):
+            turn.add_call(item.call_id, _function_name(item.namespace, item.name), item.arguments)
+        elif isinstance(item, api.CustomCallItem):
+            turn.add_call(item.call_id, _function_name(item.namespace, item.name), {CUSTOM_ARGUMENT: item.input})
+    return turn.as_message()

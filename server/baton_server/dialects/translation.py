@@ -1,0 +1,58 @@
+"""What the translations of a request to chat have in common."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+
+# Fields of chat that any dialect takes under the same name. Chat's own schema checks them.
+CHAT_FIELDS = (
+    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "min_tokens", "ignore_eos"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "cache_salt", "priority", "chat_template_kwargs"),
+)
+# In place of a picture or file that a tool returned. A refusal would end the agent's session, which replays the result.
+MEDIA_NOTE = "[A picture or file was left out here: this model reads only text.]"
+
+
+@dataclass(frozen=True)
+class Translation:
+    body: Json  # for a worker
+    notes: bytes = b""  # what the dialect's writer must know of the request
+
+
+@dataclass
+class AssistantTurn:
+    """Other APIs spread over several items what chat has in one message."""
+
+    reasoning: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+
+    def add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
+        self.calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
+
+    def as_message(self) -> Json:
+        message: Json = {"role": "assistant", "content": "\n".join(self.texts)}
+        if reasoning := "\n".join(self.reasoning):
+            message["reasoning_content"] = reasoning
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
+
+
+def chat_fields(body: Json) -> Json:
+    return {name: body[name] for name in CHAT_FIELDS if name in body}
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    """What is not given is left out, since a tool is written into the prompt as it stands."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def named_function(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def schema_format(schema: Json) -> Json:
+    return {"type": "json_schema", "json_schema": {"schema": schema}}

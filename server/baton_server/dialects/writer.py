@@ -1,0 +1,170 @@
+"""Writers turn the workers' answer to one request into what its client reads."""
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import orjson
+
+from baton_protocol import chunks
+from baton_protocol.errors import ApiError
+from baton_server.dialects.translation import Json
+
+
+class Writer:
+    """For chat and completions, whose answers pass as they are."""
+
+    def __init__(self, model: str, notes: bytes) -> None:
+        self.model = model
+
+    @staticmethod
+    def error_body(error: ApiError) -> Json:
+        return error.body
+
+    def whole(self, response: bytes) -> bytes:
+        return response
+
+    def events(self, events: bytes) -> bytes:
+        """Takes whole events. Each comes once, whichever workers make the answer."""
+        return events
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def end(self) -> bytes:
+        return chunks.DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        """Ends a stream in place of `end`."""
+        return chunks.event(error.body) + chunks.DONE
+
+    def wants_in_stream(self, error: ApiError) -> bool:
+        """Whether a refusal is a `failure` even while the response could still get its status."""
+        return False
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.pieces)
+
+    def parsed(self) -> Json | None:
+        """None unless the arguments are a whole JSON object."""
+        try:
+            arguments = orjson.loads(self.arguments)
+        except orjson.JSONDecodeError:
+            return None
+        return arguments if isinstance(arguments, dict) else None
+
+
+class TranslatingWriter(Writer, ABC):
+    """Reads a chat's answer, and has a subclass write it. A whole answer is read as a stream of one event.
+
+    Calls are held until the answer ends. Agents run a call the moment it closes, and their SDKs complete broken JSON,
+    so one that proves broken must never have begun: it comes back as text.
+    """
+
+    def __init__(self, model: str, notes: bytes) -> None:
+        super().__init__(model, notes)
+        self.created = int(time.time())
+        self.finish_reason: str | None = None
+        self.stop_string: str | None = None
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = self.reasoning_tokens = 0
+        self._calls: list[Call] = []
+        self._opened = False
+        self._unsent: list[bytes] = []
+
+    @abstractmethod
+    def write_opening(self) -> None: ...
+
+    @abstractmethod
+    def write_reasoning(self, text: str) -> None: ...
+
+    @abstractmethod
+    def write_text(self, text: str) -> None: ...
+
+    @abstractmethod
+    def write_call(self, call: Call, arguments: Json) -> None: ...
+
+    @abstractmethod
+    def write_ending(self) -> Json:
+        """Returns the whole response."""
+
+    @abstractmethod
+    def write_keep_alive(self) -> None: ...
+
+    @abstractmethod
+    def write_failure(self, error: ApiError) -> None: ...
+
+    def write_broken_call(self, call: Call) -> None:
+        self.write_text(f"\n{call.name}({call.arguments}")
+
+    def emit(self, kind: str, **fields: object) -> None:
+        self._unsent.append(b"event: %b\n%b" % (kind.encode(), chunks.event({"type": kind, **fields})))
+
+    def whole(self, response: bytes) -> bytes:
+        self._read(orjson.loads(response))
+        return orjson.dumps(self._close())
+
+    def events(self, events: bytes) -> bytes:
+        for event in events.split(chunks.EVENT_END)[:-1]:
+            self._read(orjson.loads(event.removeprefix(b"data: ")))
+        return self._flush()
+
+    def keep_alive(self) -> bytes:
+        self._open()
+        self.write_keep_alive()
+        return self._flush()
+
+    def end(self) -> bytes:
+        self._close()
+        return self._flush()
+
+    def failure(self, error: ApiError) -> bytes:
+        self._open()
+        self.write_failure(error)
+        return self._flush()
+
+    def _read(self, answer: Json) -> None:
+        if usage := answer.get("usage"):
+            self.prompt_tokens, self.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            self.cached_tokens = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
+            self.reasoning_tokens = usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0)
+        self._open()
+        for choice in answer["choices"]:
+            self._read_delta(choice["message"] if "message" in choice else choice["delta"])
+            self.finish_reason, self.stop_string = choice["finish_reason"], choice.get("stop_reason")
+
+    def _read_delta(self, delta: Json) -> None:
+        if reasoning := delta.get("reasoning_content"):
+            self.write_reasoning(reasoning)
+        if text := delta.get("content"):
+            self.write_text(text)
+        for piece in delta.get("tool_calls") or ():
+            if "id" in piece:
+                self._calls.append(Call(piece["id"], piece["function"]["name"]))
+            self._calls[-1].pieces.append(piece["function"]["arguments"])
+
+    def _open(self) -> None:
+        if not self._opened:
+            self._opened = True
+            self.write_opening()
+
+    def _close(self) -> Json:
+        for call in self._calls:
+            arguments = call.parsed()
+            if arguments is None:
+                self.write_broken_call(call)
+            else:
+                self.write_call(call, arguments)
+        return self.write_ending()
+
+    def _flush(self) -> bytes:
+        written = b"".join(self._unsent)
+        self._unsent.clear()
+        return written

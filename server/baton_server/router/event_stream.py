@@ -1,0 +1,62 @@
+"""A streamed answer on its way to the client."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+
+from starlette.types import Send
+
+from baton_protocol.errors import ApiError
+from baton_runtime import web
+from baton_server.dialects.writer import Writer
+
+log = logging.getLogger(__name__)
+
+
+class EventStream(web.Stream):
+    """Writes the events in the client's dialect, and a keep-alive after each `keep_alive_seconds` of silence.
+
+    The status goes out with the first of either. Until then an `ApiError` is a plain refusal.
+    """
+
+    def __init__(self, events: AsyncGenerator[bytes, None], writer: Writer, keep_alive_seconds: float) -> None:
+        super().__init__(events)
+        self._writer, self._keep_alive_seconds = writer, keep_alive_seconds
+        self._writing = asyncio.Lock()  # events are numbered, so they must go out in the order of their writing
+        self._started = False
+        self._last_sent = time.monotonic()
+
+    async def send_pieces(self, send: Send) -> None:
+        keeper = asyncio.create_task(self._keep_alive(send))
+        try:
+            async for events in self.pieces:
+                async with self._writing:
+                    await self._send(send, self._writer.events(events))
+        except ApiError as error:
+            async with self._writing:
+                if not (self._started or self._writer.wants_in_stream(error)):
+                    raise
+                log.warning("the stream ends in an error: %s", error.message)
+                await self._send(send, self._writer.failure(error))
+        else:
+            async with self._writing:
+                await self._send(send, self._writer.end())
+        finally:
+            keeper.cancel()
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(self._last_sent + self._keep_alive_seconds - time.monotonic())
+            async with self._writing:
+                if time.monotonic() - self._last_sent >= self._keep_alive_seconds:
+                    await self._send(send, self._writer.keep_alive())
+
+    async def _send(self, send: Send, piece: bytes) -> None:
+        if not piece:
+            return
+        if not self._started:
+            self._started = True
+            await self.send_status(send)
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        self._last_sent = time.monotonic()

@@ -1,0 +1,58 @@
+"""Streams that have nothing to say for a while, in each API."""
+
+import anthropic
+import openai
+import pytest
+
+from baton_protocol.errors import ApiError
+from testkit.stand_in import MODEL, expected_text
+
+HELLO = [{"role": "user", "content": "Hello"}]
+APIS = {  # a body, a line of the keep-alive, and what tells of a failure
+    "/v1/completions": ({"prompt": "Hello"}, ": keep-alive", '"code":"no_worker"'),
+    "/v1/chat/completions": ({"messages": HELLO}, ": keep-alive", '"code":"no_worker"'),
+    "/v1/responses": ({"input": "Hello"}, "event: response.in_progress", "event: response.failed"),
+    "/v1/messages": ({"messages": HELLO}, "event: ping", "event: error"),
+}
+
+
+@pytest.mark.parametrize("path", APIS)
+def test_a_waiting_stream_is_kept_alive_and_a_late_failure_is_an_event(bench, path):
+    body, keep_alive, failure = APIS[path]
+    router, prefill, _ = bench.pair(keep_alive_seconds=0.02, retry_seconds=0)
+    prefill.faults.append(("hang", 0))
+    with router.http.stream("POST", path, json=body | {"stream": True}) as response:
+        lines = response.iter_lines()
+        for _ in range(3):
+            assert keep_alive in lines
+        prefill.stop()
+        assert failure in "\n".join(lines)
+
+
+def test_a_refusal_that_comes_before_the_first_keep_alive_has_its_status(bench):
+    router, prefill, _ = bench.pair()
+    for path, (body, _, _) in APIS.items():
+        for status in (400, 429):
+            prefill.faults.append(ApiError(status, "No."))
+            assert router.post(path, **body, stream=True).status_code == status
+
+
+def test_the_sdks_read_an_answer_that_is_full_of_keep_alives(bench):
+    router, _, decode = bench.pair(keep_alive_seconds=0.02)
+    client = openai.OpenAI(base_url=f"{router.url}/v1", api_key="none")
+    other = anthropic.Anthropic(base_url=router.url, api_key="none")
+    asked, answer = {"model": MODEL, "extra_body": {"seed": 7}}, expected_text(7, 8)
+    slowly = [("end", 0), ("end", 0), ("end", 3), ("end", 0)]  # the second failure in a row is followed by a pause
+
+    decode.faults += slowly
+    chunks = client.chat.completions.create(**asked, messages=HELLO, stream=True)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == answer
+    decode.faults += slowly
+    with client.responses.stream(**asked, input="Hello") as stream:
+        events = list(stream)
+    assert sum(event.type == "response.in_progress" for event in events) > 2
+    assert events[-1].response.output_text == answer
+    decode.faults += slowly
+    with other.messages.stream(**asked, messages=HELLO, max_tokens=8) as stream:
+        message = stream.get_final_message()
+    assert (message.content[0].text, message.usage.input_tokens, message.usage.output_tokens) == (answer, 3, 8)
