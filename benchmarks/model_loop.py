@@ -1,4 +1,4 @@
-"""The bare model against an H100's rooflines: forward pass, logits and sampler, with no scheduler and no HTTP.
+"""A worker's engine against an H100's rooflines: its scheduler and runner over a real cache, without HTTP.
 
     python -m benchmarks.model_loop [--json FILE] [--profile]
 
@@ -6,150 +6,126 @@ Weights are random. The default model is a slice of DeepSeek-V3.2 at its true wi
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 
-from baton_kernels.batch import Batch, Span
-from baton_kernels.layout import PAGE_SIZE
-from baton_kernels.sampling.choose import choose_sampler
-from baton_kernels.sampling.interface import Draw
-from baton_kernels.spec import Limits
-from baton_kernels.workspace import Workspace
 from baton_runtime.errors import StartupError
-from baton_workers.cache.keys import pages_for
-from baton_workers.cache.pools import PageRun
-from baton_workers.engine.sizing import GPU
-from baton_workers.models.families import read_family
-from baton_workers.models.interface import Family, LoadOptions, Placement
-from baton_workers.runner.tables import PageTables
+from baton_runtime.settings import WorkerSettings
+from baton_workers.engine.holds import Holds
+from baton_workers.engine.inbox import Inbox
+from baton_workers.engine.interface import Job, SamplingParams
+from baton_workers.engine.loop import EngineLoop
+from baton_workers.engine.messages import Abort, Submit, Update
+from baton_workers.engine.scheduler import Scheduler
+from baton_workers.parallel.groups import Groups
+from baton_workers.runner import startup
+from baton_workers.text.model_text import LazyGrammars
 from benchmarks.roofline import chosen_experts, decode_floor_us, prefill_floor_us
+from testkit.cluster import Cluster
 from testkit.configs import slice_config
 
 DECODE_STEPS = 48
+SETTLING_STEPS = 4
 PREFILL_RUNS = 3
-LOGITS_BYTES = 512 << 20
 PROFILE_LINES = 24
 
 Figures = dict[str, Any]
 
 
-class BareModel:
-    """A model over a cache of its own. The prompt has the first pages, and the decoded sequences the others."""
+class BareEngine:
+    """What rank 0 of a worker runs, with this object in the front end's place."""
 
-    def __init__(self, family: Family, batch: int, context: int, prompt: int, backend: str) -> None:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.family, self.batch, self.context, self.prompt, self.device = family, batch, context, prompt, device
-        self.placement = Placement(device, torch.bfloat16 if device.type == "cuda" else torch.float32, "fp8")
-        self.limits = Limits(GPU.prompt_tokens, batch, max(prompt, context + DECODE_STEPS), LOGITS_BYTES)
-        workspace = Workspace(device)
-        model = family.load(None, LoadOptions(self.placement, self.limits, workspace, backend, backend))
-        workspace.lock()
-        self.model, self.sampler = model, choose_sampler(device)
-        self.prompt_pages, self.sequence_pages = pages_for(prompt), pages_for(context + DECODE_STEPS)
-        pages = self.prompt_pages + batch * self.sequence_pages
-        self.declared = family.pools(self.placement)
-        self.pools = [torch.zeros(pages, pool.page_bytes, dtype=torch.uint8, device=device) for pool in self.declared]
+    def __init__(self, settings: WorkerSettings) -> None:
+        folder = Path(settings.model)
+        startup.use_device(settings, 0)
+        self.rank = rank = startup.build(settings, folder, Groups(), owner="benchmark", on_lost=lambda: None)
+        holds, sizes = Holds(rank.cache, rank.geometry.pools), rank.sizes
+        scheduler = Scheduler(holds, sizes.tokens, sizes.sequences, rank.runner.width)
+        self._inbox = Inbox(scheduler, rank.cache, LazyGrammars(folder, sizes.vocabulary).start)
+        self._loop = EngineLoop(self._inbox, scheduler, rank.runner, self._receive)
+        self._numbers, self._random = itertools.count(), np.random.default_rng(0)
+        self._answered: set[int] = set()
 
-    def prefill(self, profile: bool = False) -> Figures:
-        tokens, positions = self._random_tokens(self.prompt), self._range(self.prompt)
-        sequences, draw = torch.zeros_like(positions), self._draw(positions[-1:])
-        caches = self._caches(self._range(self.prompt_pages)[None])
-
+    def prefill(self, tokens: int, profile: bool = False) -> Figures:
         def run() -> None:
-            for start in range(0, self.prompt, self.limits.tokens):
-                end = min(start + self.limits.tokens, self.prompt)
-                batch = Batch(positions[start:end], sequences[start:end], end, (Span(0, end - start, end),))
-                hidden = self.model.forward(tokens[start:end], batch, caches)
-            self.sampler(self.model.logits(hidden[-1:]), draw)
+            self._start([self._prompt(tokens)], max_tokens=1)
 
-        run()
-        seconds = statistics.median(self._seconds(run) for _ in range(PREFILL_RUNS))
+        seconds = statistics.median([_seconds(run) for _ in range(1 + PREFILL_RUNS)][1:])
         if profile:
-            _print_profile("prefill", run)
+            _print_profile(f"prefill of {tokens}", run)
         return {
-            "prefill_roofline": prefill_floor_us(self.family, self.placement, self.prompt) / 1e6 / seconds,
+            "prefill_roofline": prefill_floor_us(self.rank.family, self.rank.placement, tokens) / 1e6 / seconds,
             "prefill_ms": seconds * 1e3,
-            "prefill_tokens_per_second": self.prompt / seconds,
+            "prefill_tokens_per_second": tokens / seconds,
         }
 
-    def decode(self, profile: bool = False) -> Figures:
-        """Call `prefill` first: every sequence's context is a copy of what it wrote."""
-        pages = self._range(self.batch * self.sequence_pages)
-        for pool in self.pools:
-            pool[self.prompt_pages :] = pool[pages % max(self.prompt // PAGE_SIZE, 1)]
-        caches = self._caches(self.prompt_pages + pages.view(self.batch, -1))
-        tokens, sequences = self._random_tokens(self.batch), self._range(self.batch)
-        positions = torch.full_like(sequences, self.context)
-        draw = self._draw(positions)
-
-        def step() -> torch.Tensor:
-            """Returns the experts that each layer's tokens chose."""
-            with chosen_experts(self.model) as chosen:
-                hidden = self.model.forward(tokens, Batch(positions, sequences, self.limits.context), caches)
-            tokens.copy_(self.sampler(self.model.logits(hidden), draw))
-            positions.add_(1)
-            return torch.stack(chosen) if chosen else tokens[:0]
-
-        replay = _captured(step) if self.device.type == "cuda" else step
+    def decode(self, batch: int, context: int, profile: bool = False) -> Figures:
+        """Every sequence has a prompt of its own. They are computed first, so that all the answers start together."""
+        prompts = [self._prompt(context) for _ in range(batch)]
+        self._start(prompts, max_tokens=1)
+        numbers = self._start(prompts, max_tokens=self.rank.sizes.context - context)
+        self._turn(SETTLING_STEPS)
+        seconds = _seconds(lambda: self._turn(DECODE_STEPS)) / DECODE_STEPS
         if profile:
-            _print_profile("decode", replay)
-        positions.fill_(self.context)
-        choices: list[torch.Tensor] = []
-        seconds = self._seconds(lambda: choices.extend(replay() for _ in range(DECODE_STEPS))) / DECODE_STEPS
-        used = statistics.fmean([len(layer.unique()) for layer in torch.cat(choices).cpu()] or [0])
-        floor = decode_floor_us(self.family, self.placement, self.batch, self.context, used)
+            _print_profile(f"decode of {batch}", lambda: self._turn(1))
+        used = self._experts_used()
+        for number in numbers:
+            self._inbox.receive(Abort(number))
+        self._turn(2)
+        floor = decode_floor_us(self.rank.family, self.rank.placement, batch, context, used)
         return {
             "decode_roofline": floor / 1e6 / seconds,
             "decode_ms": seconds * 1e3,
-            "decode_tokens_per_second": self.batch / seconds,
+            "decode_tokens_per_second": batch / seconds,
             "decode_experts_used": used,
         }
 
-    def _range(self, count: int) -> torch.Tensor:
-        return torch.arange(count, dtype=torch.int32, device=self.device)
+    def _experts_used(self) -> float:
+        """By a layer, on average. A graph's replay calls no Python, so these steps run without."""
+        with chosen_experts(self.rank.model) as chosen, mock.patch.object(self.rank.runner, "_model_graphs", None):
+            self._turn(SETTLING_STEPS)
+        return statistics.fmean([len(layer.unique()) for layer in chosen] or [0])
 
-    def _random_tokens(self, count: int) -> torch.Tensor:
-        return torch.randint(self.family.vocab_size, (count,), dtype=torch.int32, device=self.device)
+    def _prompt(self, tokens: int) -> np.ndarray:
+        return self._random.integers(self.rank.sizes.vocabulary, size=tokens, dtype=np.int32)
 
-    def _draw(self, positions: torch.Tensor) -> Draw:
-        """Plain sampling at temperature 1, with a seed for each row."""
-        ones = torch.ones(len(positions), device=self.device)
-        return Draw(ones, torch.zeros_like(positions), ones, ones * 0, self._range(len(ones)).long(), positions)
+    def _start(self, prompts: list[np.ndarray], max_tokens: int) -> list[int]:
+        """Submit jobs that sample at temperature 1, and run until each has a token. Returns their numbers."""
+        numbers = [next(self._numbers) for _ in prompts]
+        jobs = [Job("", prompt, max_tokens, SamplingParams(seed=seed)) for seed, prompt in enumerate(prompts)]
+        self._inbox.receive(Submit(numbers[0], jobs, log_id=""))
+        while not self._answered.issuperset(numbers):
+            self._loop.turn()
+        return numbers
 
-    def _caches(self, pages: torch.Tensor) -> PageTables:
-        tables = PageTables(self.declared, self.pools, len(pages), self.limits.context)
-        tables.add([(row, [PageRun(0, run)] * len(self.pools)) for row, run in enumerate(pages.tolist())])
-        return tables
+    def _turn(self, times: int) -> None:
+        for _ in range(times):
+            self._loop.turn()
 
-    def _seconds(self, run: Callable[[], object]) -> float:
-        wait = torch.get_device_module(self.device).synchronize
-        wait()
-        start = time.perf_counter()
-        run()
-        wait()
-        return time.perf_counter() - start
+    def _receive(self, update: Update) -> None:
+        self._answered.update(number for number, _ in update.outputs)
 
 
-def _captured(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = step()
-
-    def replay() -> torch.Tensor:
-        graph.replay()
-        return result.clone()
-
-    return replay
+def _seconds(run: Callable[[], object]) -> float:
+    """Each turn of the loop waits for the step before, so the host's clock follows the device's."""
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 def _print_profile(title: str, run: Callable[[], object]) -> None:
+    torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run()
         torch.cuda.synchronize()
@@ -159,18 +135,12 @@ def _print_profile(title: str, run: Callable[[], object]) -> None:
         print(f"{kernel.device_time_total:10.0f} us {kernel.count:5} x {kernel.key[:90]}", flush=True)
 
 
-@torch.inference_mode()
-def measure(
-    family: Family,
-    batch: int = 32,
-    context: int = 8192,
-    prompt: int = 32768,
-    backend: str = "auto",
-    profile: bool = False,
-) -> Figures:
-    torch.manual_seed(0)
-    bare = BareModel(family, batch, context, prompt, backend)
-    return bare.prefill(profile) | bare.decode(profile) | {"backends": bare.model.backends}
+@contextlib.contextmanager
+def bare_engine(folder: Path, **flags: Any) -> Iterator[BareEngine]:
+    """Over a cache in a process of its own. `flags` are a worker's. Its steps are as large as a prefill worker's."""
+    with Cluster() as cluster:
+        given = {"cache": cluster.cache().address, "cluster_secret": cluster.secret, "model": str(folder)}
+        yield BareEngine(WorkerSettings(**given, role="prefill", load_format="dummy", **flags))
 
 
 def main() -> None:
@@ -188,11 +158,14 @@ def main() -> None:
         parser.error("--batch, --context and --prefill-tokens must be positive")
     if not torch.cuda.is_available() and (args.profile or not args.model):
         parser.error("the slice and --profile need a GPU; give a small --model to try the benchmark on the CPU")
+    flags = {"decode_backend": args.backend, "prefill_backend": args.backend, "max_num_seqs": args.batch}
     try:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(slice_config(args.layers)))
-            family = read_family(args.model or Path(folder))
-        figures = measure(family, args.batch, args.context, args.prefill_tokens, args.backend, args.profile)
+            with bare_engine(args.model or Path(folder), **flags) as engine:
+                figures = engine.prefill(args.prefill_tokens, args.profile)
+                figures |= engine.decode(args.batch, args.context, args.profile)
+                figures["backends"] = engine.rank.runner.backends
     except StartupError as error:
         parser.error(str(error))
     print(text := json.dumps(figures, indent=1))

@@ -36,5 +36,6 @@ def test_the_slices_floors_match_a_count_by_hand(tmp_path):
 def test_decoding_counts_only_the_experts_that_were_chosen(tmp_path, monkeypatch):
     monkeypatch.setattr(model_loop, "DECODE_STEPS", 2)
     widths = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size"], 128)
-    family = read_slice(tmp_path, **widths, num_attention_heads=2, q_lora_rank=128, n_routed_experts=32)
-    assert model_loop.measure(family, batch=1, context=64, prompt=64)["decode_experts_used"] == 8
+    read_slice(tmp_path, **widths, num_attention_heads=2, q_lora_rank=128, n_routed_experts=32)
+    with model_loop.bare_engine(tmp_path, device="cpu", num_pages=8) as engine:
+        assert engine.decode(batch=1, context=64)["decode_experts_used"] == 8

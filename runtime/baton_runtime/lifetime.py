@@ -1,6 +1,7 @@
 """A part as a process: children that cannot outlive it, the ports that it listens on, and its heap."""
 
 import ctypes
+import logging
 import os
 import platform
 import signal
@@ -9,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
@@ -20,6 +21,14 @@ LOOPBACK = "127.0.0.1"
 
 _PR_SET_PDEATHSIG = 1
 _MALLOC_OPTIONS = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
+
+log = logging.getLogger(__name__)
+
+
+def die(reason: str) -> NoReturn:
+    """End this process at once, from any thread. For a part that has lost something that it cannot work without."""
+    log.error("stopping: %s", reason)
+    os._exit(1)
 
 
 def start(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:

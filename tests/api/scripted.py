@@ -30,12 +30,16 @@ class ScriptedEngine:
 
     vocab_size, max_model_len, max_running = VOCAB_SIZE, MAX_MODEL_LEN, 8
 
-    def __init__(self):
+    def __init__(self, text):
+        self.text = text
         self.backends, self.fingerprint = {}, {"model": "scripted"}
         self.script, self.cached, self.stuck = None, 0, False
         self.refusal = None  # raised by submit
         self.stall_after, self.failure = None, None  # after so many tokens, raise `failure` or else wait for ever
         self.jobs, self.generations, self.released = [], [], []
+
+    async def connect(self):
+        pass
 
     def submit(self, jobs):
         if self.refusal:
@@ -59,15 +63,16 @@ class ScriptedEngine:
     def run(self, index, job):
         if not job.max_tokens:
             yield Output(index, None, "length", self.cached, None, self._prompt_logprobs(job))
+        constraint = job.grammar and self.text.grammars(job.grammar.param).start(job.grammar, job.generated)
         for position in range(len(job.generated), job.max_tokens):
-            token = self._draw(job, position)
+            token = self._draw(job, constraint, position)
             finish = "stop" if token in job.stop_tokens else "length" if position + 1 == job.max_tokens else None
             finish = finish or ("hand_off" if job.hand_off else None)
             logprob = None if job.logprobs is None else logprob_of(token, job.logprobs)
             prompt_logprobs = None if position else self._prompt_logprobs(job)
             lease = f"lease {index}" if finish == "hand_off" else None
-            if job.constraint and not finish:
-                job.constraint.advance(token)
+            if constraint and not finish:
+                constraint.advance(token)
             yield Output(index, token, finish, self.cached, logprob, prompt_logprobs, lease)
             if finish:
                 return
@@ -75,8 +80,8 @@ class ScriptedEngine:
     def _prompt_logprobs(self, job):
         return [logprob_of(token, job.logprobs) for token in job.prompt[1:].tolist()] if job.prompt_logprobs else None
 
-    def _draw(self, job, position):
-        mask = job.constraint and job.constraint.allowed()
+    def _draw(self, job, constraint, position):
+        mask = constraint and constraint.allowed()
         allowed = range(VOCAB_SIZE)
         if mask is not None:
             allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
@@ -112,7 +117,8 @@ class ScriptedGeneration:
 
 class Worker:
     def __init__(self, folder, **settings):
-        self.engine, self.text = ScriptedEngine(), load(folder, **settings)
+        self.text = load(folder, **settings)
+        self.engine = ScriptedEngine(self.text)
         worker_settings = WorkerSettings(cluster_secret=SECRET, served_model_name="tiny")
         self.app = WorkerApp(self.engine, self.text, worker_settings, "http://worker").app
 

@@ -4,12 +4,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from baton_kernels.layout import PAGE_SIZE
-from baton_workers.cache.keys import PAGE_TOKENS, digest, page_keys
+from baton_workers.cache.keys import block_keys, digest
 from baton_workers.cache.ledger import TURN_SECONDS, Ledger
+from baton_workers.cache.pools import Pool, Tail
+from baton_workers.cache.store import PageStore
 from baton_workers.cache.ticket import Ticket
 
 PAGES, LEASE_SECONDS = 12, 10
+POOL = Pool("rows", layers=(0,), row_bytes=1, page_rows=1)
 owners = st.sampled_from("abc")
 
 
@@ -20,6 +22,14 @@ class Clock:
         return self.now
 
 
+def ledger_of(pages, *clock):
+    return Ledger(PageStore([POOL], [pages]), LEASE_SECONDS, *clock)
+
+
+def by_place(pages):
+    return [dict(zip(run.places, run.pages, strict=True)) for run in pages]
+
+
 def keys_of(text):
     """A prompt is a string with one letter a page, and a page's key is the prefix that it ends."""
     return [text[: end + 1] for end in range(len(text))]
@@ -28,12 +38,14 @@ def keys_of(text):
 class LedgerMachine(RuleBasedStateMachine):
     """Workers write what each page should hold, and no rule may ever change what a holder reads."""
 
+    pools = (POOL, Pool("window", (0,), 1, 1, kept=Tail(reach=2)), Pool("state", (0,), 1, 1, kept=Tail(step=2)))
+
     def __init__(self):
         super().__init__()
         self.clock = Clock()
-        self.ledger = Ledger(PAGES, LEASE_SECONDS, self.clock)
-        self.memory = {}
-        self.holds = {}  # (owner, hold) -> (text, pages, published)
+        self.ledger = Ledger(PageStore(self.pools, [PAGES] * len(self.pools)), LEASE_SECONDS, self.clock)
+        self.memory = [{} for _ in self.pools]
+        self.holds = {}  # (owner, hold) -> (text, each pool's pages by their places, published)
         self.leases = {}  # name -> (text, pages, published, request, deadline)
         self.spent = ["never issued"]
         self.numbers = iter(range(10**6))
@@ -49,30 +61,55 @@ class LedgerMachine(RuleBasedStateMachine):
             del self.leases[name]
             self.spent.append(name)
 
+    def write(self, name, text):
+        """Compute the rest of `text`, as a step would, if there are pages for it."""
+        done, pages, published = self.holds[name]
+        for added in self.ledger.grow(name[0], [(name[1], len(text))]):
+            for memory, known, new in zip(self.memory, pages, by_place(added), strict=True):
+                known.update(new)
+                memory.update((known[place], text[: place + 1]) for place in range(len(done), len(text)))
+            self.holds[name] = (text, pages, published)
+
     @rule(owner=owners, text=st.text("xy", min_size=1, max_size=5))
     def admit(self, owner, text):
-        hold, keys = next(self.numbers), keys_of(text)
-        if room := self.ledger.admit(owner, hold, keys[:-1], len(text)):
-            pages, matched = room
-            self.memory.update(zip(pages[matched:], keys[matched:], strict=True))
-            self.holds[owner, hold] = (text, pages, matched)
+        hold = next(self.numbers)
+        if admission := self.ledger.admit(owner, hold, keys_of(text)[:-1], len(text)):
+            cached = admission.cached_tokens
+            self.holds[owner, hold] = (text[:cached], by_place(admission.pages), cached)
+            self.write((owner, hold), text)
+            if self.holds[owner, hold][0] != text:  # preempted
+                self.ledger.release(owner, hold)
+                del self.holds[owner, hold]
 
     @precondition(lambda self: self.holds)
     @rule(data=st.data(), letter=st.sampled_from("xy"))
     def grow(self, data, letter):
-        owner, hold = name = self.pick(data)
-        text, pages, published = self.holds[name]
-        for page in self.ledger.grow(owner, [hold]):
-            self.memory[page] = text + letter
-            self.holds[name] = (text + letter, [*pages, page], published)
+        name = self.pick(data)
+        self.write(name, self.holds[name][0] + letter)
 
     @precondition(lambda self: self.holds)
     @rule(data=st.data())
-    def publish(self, data):
+    def publish_and_trim(self, data):
         name = self.pick(data)
         text, pages, published = self.holds[name]
         self.ledger.publish(*name, keys_of(text)[published:])
-        self.holds[name] = (text, pages, len(text))
+        self.ledger.trim(*name, len(text))
+        pools = zip(self.pools, pages, strict=True)
+        kept = [{place: known[place] for place in pool.needed_after(len(text))} for pool, known in pools]
+        self.holds[name] = (text, kept, len(text))
+
+    @precondition(lambda self: self.holds)
+    @rule(data=st.data(), owner=owners)
+    def pull_a_copy(self, data, owner):
+        """The original stands for another cache's hold. Only the pages that were not found here are written."""
+        name, hold = self.pick(data), next(self.numbers)
+        (text, _, published), original = self.holds[name], self.ledger.holds[name]
+        if (found := self.ledger.admit_copy(owner, hold, original)) is not None:
+            pages = by_place(self.ledger.holds[owner, hold].pages)
+            for memory, known, skipped in zip(self.memory, pages, found, strict=True):
+                memory.update((page, text[: place + 1]) for place, page in list(known.items())[skipped:])
+            self.ledger.publish(owner, hold, list(original.keys))
+            self.holds[owner, hold] = (text, pages, published)
 
     @precondition(lambda self: self.holds)
     @rule(data=st.data())
@@ -96,7 +133,7 @@ class LedgerMachine(RuleBasedStateMachine):
         lease, hold = self.pick_lease(data), next(self.numbers)
         text, pages, published, *_ = self.leases.pop(lease)
         assert self.ledger.adopt(owner, hold, lease, "another prompt") is None
-        assert self.ledger.adopt(owner, hold, lease, text).pages == pages
+        assert by_place(self.ledger.adopt(owner, hold, lease, text).pages) == pages
         self.holds[owner, hold] = (text, pages, published)
         self.spent.append(lease)
 
@@ -130,9 +167,11 @@ class LedgerMachine(RuleBasedStateMachine):
     @invariant()
     def holders_read_their_own_content_and_nothing_else_is_held(self):
         held = [*self.holds.values(), *self.leases.values()]
-        for text, pages, *_ in held:
-            assert [self.memory[page] for page in pages] == keys_of(text)
-        assert PAGES - self.ledger.allocator.available == len({page for _, pages, *_ in held for page in pages})
+        for index, (pool, allocator) in enumerate(zip(self.pools, self.ledger.store.allocators, strict=True)):
+            for text, pages, *_ in held:
+                assert set(pool.needed_after(len(text))) <= pages[index].keys()
+                assert all(self.memory[index][page] == text[: place + 1] for place, page in pages[index].items())
+            assert allocator.in_use == len({page for _, pages, *_ in held for page in pages[index].values()})
         assert self.ledger.leases.keys() == self.leases.keys()
 
 
@@ -142,7 +181,7 @@ TestLedger.settings = settings(max_examples=60, stateful_step_count=60, derandom
 
 def test_a_long_prompt_is_not_starved_by_another_workers_short_ones():
     clock = Clock()
-    ledger = Ledger(PAGES, LEASE_SECONDS, clock)
+    ledger = ledger_of(PAGES, clock)
     assert ledger.admit("short", 0, [], 4)
     assert ledger.admit("long", 0, [], 10) is None
     assert ledger.admit("short", 1, [], 2) is None
@@ -152,7 +191,7 @@ def test_a_long_prompt_is_not_starved_by_another_workers_short_ones():
 
 def test_a_worker_that_stops_asking_loses_its_place():
     clock = Clock()
-    ledger = Ledger(PAGES, LEASE_SECONDS, clock)
+    ledger = ledger_of(PAGES, clock)
     assert ledger.admit("short", 0, [], 4)
     assert ledger.admit("hung", 0, [], 10) is None
     clock.now += TURN_SECONDS
@@ -161,24 +200,27 @@ def test_a_worker_that_stops_asking_loses_its_place():
 
 
 def test_the_tail_of_the_least_recent_prefix_is_evicted_first():
-    ledger = Ledger(4, LEASE_SECONDS)
+    ledger = ledger_of(4)
     for hold, text in enumerate(["xx", "yy"]):
         ledger.admit("a", hold, [], 2)
         ledger.publish("a", hold, keys_of(text))
         ledger.release("a", hold)
     ledger.admit("a", 2, [], 1)
-    assert [len(ledger.allocator.match(keys_of(text))) for text in ("xx", "yy")] == [1, 2]
+    assert [ledger.store.hit(keys_of(text)) for text in ("xx", "yy")] == [1, 2]
 
 
 def test_a_key_depends_on_the_salt_and_on_every_earlier_token():
     tokens = np.arange(200, dtype=np.int32)
-    keys = page_keys("", tokens)
-    assert PAGE_TOKENS == PAGE_SIZE
+    keys = block_keys("", tokens, 64)
     assert keys == [digest("", tokens[:end]) for end in (64, 128, 192)]
-    assert page_keys("", tokens, first=2) == keys[2:]
-    assert not {*keys} & {*page_keys("tenant", tokens)}
+    assert block_keys("", tokens, 64, first=2) == keys[2:]
+    assert not {*keys} & {*block_keys("tenant", tokens, 64)}
     tokens[70] += 1
-    assert [ours == theirs for ours, theirs in zip(keys, page_keys("", tokens), strict=True)] == [True, False, False]
+    assert [ours == theirs for ours, theirs in zip(keys, block_keys("", tokens, 64), strict=True)] == [
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("spoil", [lambda text: "x" + text, lambda text: text[:-1], lambda _: "", lambda _: "é.é"])

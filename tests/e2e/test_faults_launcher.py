@@ -10,6 +10,8 @@ from testkit.client import error_of, open_stream, tokens_of
 from testkit.cluster import Cluster, alive, wait_until
 from tests.e2e.legs import request
 
+PROCESSES = 6  # a router, a cache, and two workers of a front end and a rank each
+
 
 @pytest.fixture
 def cluster():
@@ -21,7 +23,7 @@ def cluster():
 def test_no_process_and_no_shared_memory_is_left(cluster, tiny, number, ready):
     shared = set(os.listdir("/dev/shm"))
     served = cluster.serve(*tiny, wait=ready)
-    children = wait_until(lambda: len(found := served.descendants()) == 4 and found, "the parts to start")
+    children = wait_until(lambda: len(found := served.descendants()) == PROCESSES and found, "the parts to start")
     wait_until(lambda: "listening" in served.log(), "the router")
     children[0].suspend()  # one that hangs must go too
     assert served.stop(number) == (0 if number == signal.SIGINT else -number)
@@ -46,7 +48,7 @@ def test_sigterm_finishes_the_running_requests_and_refuses_new_ones(cluster, tin
 def test_what_stops_every_worker_is_said_once(cluster, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
     served = cluster.serve("--model", tmp_path, "--load-format", "dummy", wait=False)
-    children = wait_until(lambda: len(found := served.descendants()) == 4 and found, "the parts to start")
+    children = wait_until(lambda: len(found := served.descendants()) == PROCESSES and found, "the parts to start")
     assert served.wait() == STARTUP_EXIT_CODE
     (line,) = [line for line in served.log().splitlines() if " INFO " not in line]
     assert line.startswith("baton: error:")

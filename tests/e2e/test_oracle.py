@@ -53,7 +53,7 @@ def test_two_ranks_answer_as_one_does_and_a_dead_rank_loses_no_request(kind, siz
         assert tokens(workers[0], prompts[1], **shaped) == tokens(workers[1], prompts[1], **shaped)
 
         sharded = workers[sizes.index(2)]
-        leader, (follower,) = psutil.Process(sharded.pid), sharded.descendants()
+        leader, follower = psutil.Process(sharded.pid), max(sharded.descendants(), key=lambda rank: rank.pid)
         follower.send_signal(signal.SIGKILL)
         wait_until(lambda: not alive(leader), "the worker to follow its rank")
         assert "rank 1 ended" in sharded.log()

@@ -1,17 +1,33 @@
 """Schedulers over a real ledger, with a model whose every token depends on all that it reads from its pages."""
 
+import copy
+import itertools
 import zlib
 from collections import deque
 
 import numpy as np
 
+from baton_workers.cache import bookkeeping
 from baton_workers.cache.ledger import Ledger
+from baton_workers.cache.messages import Adoption
+from baton_workers.cache.pools import Pool, Tail
+from baton_workers.cache.store import PageStore
+from baton_workers.engine.holds import Holds
 from baton_workers.engine.interface import Job
 from baton_workers.engine.scheduler import Scheduler
 from baton_workers.engine.sequence import Sequence
-from baton_workers.engine.step import DRAWN, ChunkResult
+from baton_workers.engine.step import RowResult
 
 VOCABULARY = 50
+ONE_KIND = (Pool("latents", (0,), 1, 64), Pool("keys", (0,), 1, 64))
+WITH_TAILS = (
+    Pool("rows", (0,), 1, 64),
+    Pool("entries", (0,), 1, 32, row_tokens=4),
+    Pool("window", (0,), 1, 16, kept=Tail(reach=39)),
+    Pool("state", (0,), 1, 4, kept=Tail(reach=4, step=8)),
+)
+
+_numbers = itertools.count()
 
 
 def next_token(context):
@@ -32,40 +48,72 @@ def job(prompt, max_tokens=4, **fields):
 
 
 class Device:
-    def __init__(self, pages):
-        self.ledger = Ledger(pages, lease_seconds=1e9)
-        self.memory = np.full((pages, 64), -7, np.int32)
+    """Every pool has room for `pages` times 64 tokens, and a page holds its tokens themselves."""
+
+    def __init__(self, pages, pools=ONE_KIND):
+        sizes = [pool.pages_for(64 * pages) for pool in pools]
+        self.pools, self.ledger = pools, Ledger(PageStore(pools, sizes), lease_seconds=1e9)
+        self.memory = [np.full((size, pool.page_tokens), -7, np.int32) for pool, size in zip(pools, sizes, strict=True)]
 
     @property
     def pages_in_use(self):
-        return self.ledger.allocator.total - self.ledger.allocator.available
+        return max(allocator.in_use for allocator in self.ledger.store.allocators)
+
+
+class Row:
+    def __init__(self, device, length):
+        self.device, self.length, self.last = device, length, None
+        self.tables = [{} for _ in device.pools]
+
+    def has_room(self):
+        pools = zip(self.device.pools, self.tables, strict=True)
+        return all(self.length // pool.page_tokens in table for pool, table in pools)
+
+    def write(self, token):
+        for pool, table, memory in zip(self.device.pools, self.tables, self.device.memory, strict=True):
+            place, offset = divmod(self.length, pool.page_tokens)
+            memory[table[place], offset] = token
+        self.length += 1
+
+    def read(self):
+        """The sequence's tokens, on whose kept part every pool must agree."""
+        views = []
+        for pool, table, memory in zip(self.device.pools, self.tables, self.device.memory, strict=True):
+            places = pool.needed_after(self.length)
+            kept = memory[[table[place] for place in places]].ravel()
+            views.append(kept[: self.length - places.start * pool.page_tokens].tolist())
+        assert all(view == views[0][self.length - len(view) :] for view in views)
+        return views[0]
+
+    def draw(self):
+        self.last = next_token(self.read())
+        return self.last
 
 
 class Worker:
     """A step touches memory as late as it can, when it completes: that is when a page freed too soon shows."""
 
-    def __init__(self, name, device, max_tokens=64, max_sequences=4):
-        self.name, self.device = name, device
-        self.scheduler = Scheduler(self, max_tokens, max_sequences)
+    def __init__(self, name, device, max_tokens=64, max_sequences=4, width=1):
+        self.name, self.device, self.width = name, device, width
+        self.scheduler = Scheduler(Holds(self, device.pools), max_tokens, max_sequences, width)
         self.steps, self.plans = deque(), []
-        self.tables, self.drawn = {}, {}
+        self.rows, self.receivers, self.preemptions = {}, {}, 0
 
-    def call(self, operation, *arguments):
-        ledger = self.device.ledger
-        if operation == "revoke":
-            return ledger.revoke(*arguments)
-        return getattr(ledger, operation)(self.name, *arguments)
+    def call(self, request):
+        return bookkeeping.answer(self.device.ledger, self.name, request)
 
     tell = call
 
     def lease(self, hold, request_id, digest):
-        self.tell("lease", hold, f"lease {hold}", request_id, digest)
+        self.device.ledger.lease(self.name, hold, f"lease {hold}", request_id, digest)
         return f"lease {hold}"
 
     def submit(self, job, deliver):
-        sequence = Sequence(job, 0, deliver)
-        held = job.lease and self.device.ledger.adopt(self.name, sequence.hold, job.lease, sequence.digest)
-        self.scheduler.add(sequence, (list(held.pages), 0.0) if held else None)
+        sequence = Sequence(next(_numbers), 0, job)
+        self.receivers[sequence.number] = deliver
+        held = job.lease and self.device.ledger.adopt(self.name, sequence.number, job.lease, sequence.digest)
+        self.scheduler.expect(sequence)
+        self.scheduler.add(sequence, Adoption(copy.deepcopy(held.pages), 0.0) if held else None)
         return sequence
 
     def launch(self):
@@ -76,20 +124,42 @@ class Worker:
     def complete(self):
         if self.steps:
             step = self.steps.popleft()
-            for row, first, pages in step.plan.new_pages:
-                self.tables[row] = self.tables.get(row, [])[:first] + pages
-            self.scheduler.complete(step, [self._compute(chunk) for chunk in step.plan.chunks])
+            self.scheduler.masks(step)
+            self.scheduler.complete(step, self._compute(step.plan))
+        update = self.scheduler.take_update()
+        self.preemptions += update.preemptions
+        for number, output in update.outputs:
+            self.receivers[number](output)
+        for failure in update.failures:
+            self.receivers[failure.number](failure.error())
 
     def run(self, steps=200):
         for _ in range(steps):
             self.launch()
             self.complete()
 
-    def _compute(self, chunk):
-        table, memory = self.tables[chunk.row], self.device.memory
-        for position, token in enumerate(chunk.tokens, chunk.start):
-            memory[table[position // 64], position % 64] = self.drawn[chunk.row] if token == DRAWN else token
-        if not chunk.choose:
-            return ChunkResult(None, None, [])
-        self.drawn[chunk.row] = next_token(memory[table].ravel()[: chunk.start + len(chunk.tokens)])
-        return ChunkResult(self.drawn[chunk.row], None, [])
+    def _compute(self, plan):
+        self.rows.update((new.row, Row(self.device, new.length)) for new in plan.new_rows)
+        for row, pages in plan.new_pages:
+            for table, run in zip(self.rows[row].tables, pages, strict=True):
+                table.update(zip(run.places, run.pages, strict=True))
+        results = [RowResult(self._decode(self.rows[row]), [], []) for row in plan.decode_rows]
+        for chunk in plan.chunks:
+            row = self.rows[chunk.row]
+            assert chunk.start == row.length
+            row.read()
+            for token in chunk.tokens:
+                row.write(token)
+            results.append(RowResult([row.draw()] if chunk.draws else [], [], []))
+        return results
+
+    def _decode(self, row):
+        """As a drafter would, a wide row gives a number of tokens that the host cannot foresee."""
+        tokens = []
+        for _ in range(1 + row.last % self.width):
+            if tokens and not row.has_room():
+                break
+            if row.has_room():
+                row.write(row.last)
+            tokens.append(row.draw())
+        return tokens

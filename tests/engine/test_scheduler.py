@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from baton_protocol.errors import ApiError
-from baton_workers.engine import metrics, scheduler
-from baton_workers.engine.interface import Sampling
-from tests.engine.simulation import VOCABULARY, Device, Worker, expected, job
+from baton_workers.cache.keys import block_keys
+from baton_workers.engine import scheduler
+from tests.engine.simulation import ONE_KIND, VOCABULARY, WITH_TAILS, Device, Worker, expected, job
 
 
 class Request:
@@ -26,16 +26,17 @@ class Request:
         self.lease, self.worker, self.sequence = None, self.decode, self.decode.submit(second, self.receive)
 
     def abort(self):
-        self.worker.scheduler.end(self.sequence)
-        self.worker.call("revoke", self.job.request_id)
+        self.worker.scheduler.abort(self.sequence.number)
+        self.worker.scheduler.end_leases(self.job.request_id)
         self.lease, self.done, self.aborted = None, True, True
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_nothing(seed):
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(("pools", "width"), [(ONE_KIND, 1), (ONE_KIND, 3), (WITH_TAILS, 1), (WITH_TAILS, 3)])
+def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_nothing(pools, width, seed):
     chance = random.Random(seed)
-    device = Device(pages=chance.choice([6, 9, 14]))
-    workers = [Worker(name, device, chance.choice([3, 50, 200]), chance.randint(1, 5)) for name in "pqde"]
+    device = Device(chance.choice([6, 9, 14]), pools)
+    workers = [Worker(name, device, chance.choice([3, 50, 200]), chance.randint(1, 5), width) for name in "pqde"]
     stems = [chance.choices(range(VOCABULARY), k=200) for _ in range(3)]
     requests = []
     for _ in range(200_000):
@@ -49,7 +50,6 @@ def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_noth
                 chance.choice([1, 2, 70, 150]),
                 request_id=str(len(requests)),
                 stop_tokens=frozenset(chance.choice([[], [], [3]])),
-                sampling=Sampling(presence_penalty=chance.choice([0, 0, 1])),
             )
             requests.append(Request(new, chance.choice(workers[:2]), chance.choice(workers[2:])))
         if active and (request := chance.choice(active)):
@@ -57,7 +57,7 @@ def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_noth
                 request.abort()
             elif request.lease:
                 if chance.random() < 0.1:
-                    device.ledger.forfeit(request.lease)
+                    request.worker.scheduler.abort(request.sequence.number)
                 request.hand_off()
         worker = chance.choice(workers)
         chance.choice([worker.launch, worker.complete])()
@@ -70,7 +70,7 @@ def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_noth
 
 
 def computed(worker):
-    return [[len(chunk.tokens) for chunk in plan.chunks] for plan in worker.plans]
+    return [[1] * len(plan.decode_rows) + [len(chunk.tokens) for chunk in plan.chunks] for plan in worker.plans]
 
 
 def test_the_decode_worker_does_not_compute_an_adopted_prompt():
@@ -87,11 +87,10 @@ def test_the_decode_worker_does_not_compute_an_adopted_prompt():
 def test_a_full_cache_preempts_the_youngest_and_both_finish():
     worker, outputs = Worker("d", Device(4)), ([], [])
     jobs = [job([token] * 60, 120) for token in (1, 2)]
-    before = metrics.preemptions._value.get()
     for one, sink in zip(jobs, outputs, strict=True):
         worker.submit(one, sink.append)
     worker.run(400)
-    assert metrics.preemptions._value.get() > before
+    assert worker.preemptions > 0
     assert [[output.token for output in sink] for sink in outputs] == [expected(one) for one in jobs]
 
 
@@ -145,9 +144,51 @@ def test_a_failing_grammar_ends_its_own_job_only():
 
     device, failed, fine = Device(8), [], []
     worker = Worker("d", device)
-    worker.submit(job([1, 2], constraint=Broken()), failed.append)
+    worker.submit(job([1, 2]), failed.append).constraint = Broken()
     worker.submit(job([3, 4]), fine.append)
     worker.run()
     assert [error.status for error in failed] == [400]
     assert [output.token for output in fine] == expected(job([3, 4]))
+    assert device.pages_in_use == 0
+
+
+def test_a_pool_that_keeps_a_tail_holds_no_more_of_a_long_sequence_than_its_tail_and_a_step():
+    device = Device(16, WITH_TAILS)
+    worker, outputs, window = Worker("w", device), [], device.ledger.store.allocators[2]
+    worker.submit(long := job(range(700), 100), outputs.append)
+    most = 0
+    for _ in range(120):
+        worker.launch()
+        most = max(most, window.in_use)
+        worker.complete()
+    assert [output.token for output in outputs] == expected(long)
+    assert most == (48 + 64) // 16
+
+
+def test_a_hit_ends_at_the_last_block_whose_tails_are_still_cached():
+    device, outputs = Device(16, WITH_TAILS), []
+    worker, store = Worker("w", device, max_tokens=512), device.ledger.store
+    worker.submit(first := job(range(400), 1), outputs.append)
+    worker.run()
+    worker.submit(first, outputs.append)
+    worker.run()
+    # Keep the window before token 256, and have every other page of that pool evicted.
+    keys = block_keys("", first.prompt, 128)
+    device.ledger.admit("other", 0, keys[:2], 257)
+    window = store.allocators[2]
+    window.release(window.acquire([], window.available))
+    device.ledger.drop("other")
+    worker.submit(first, outputs.append)
+    worker.run()
+    assert [output.cached_tokens for output in outputs] == [0, 384, 256]
+    assert [output.token for output in outputs] == expected(first) * 3
+
+
+def test_an_abort_that_crosses_the_handoff_ends_the_lease():
+    device, outputs = Device(8), []
+    worker = Worker("p", device)
+    sequence = worker.submit(job(range(70), hand_off=True), outputs.append)
+    worker.run()
+    assert (outputs[0].finish, device.pages_in_use) == ("hand_off", 2)
+    worker.scheduler.abort(sequence.number)
     assert device.pages_in_use == 0

@@ -5,10 +5,10 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from baton_kernels.sampling.choose import choose_sampler
-from baton_kernels.sampling.interface import Draw
+from baton_kernels.sampling.interface import SamplingBatch
 from baton_kernels.sampling.reference import TorchSampler
 
-DTYPES = Draw(torch.float32, torch.int32, torch.float32, torch.float32, torch.int64, torch.int32)
+DTYPES = SamplingBatch(torch.float32, torch.int32, torch.float32, torch.float32, torch.int64, torch.int32)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -20,7 +20,7 @@ def device(request):
 def make_draw(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=7, position=None):
     values = temperature, top_k, top_p, min_p, seed, range(len(logits)) if position is None else position
     columns = (torch.tensor(value, dtype=dtype) for value, dtype in zip(values, DTYPES, strict=True))
-    return Draw(*(column.expand(len(logits)).to(logits.device) for column in columns))
+    return SamplingBatch(*(column.expand(len(logits)).to(logits.device) for column in columns))
 
 
 def sample(logits, **settings):

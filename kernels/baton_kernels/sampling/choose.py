@@ -1,14 +1,22 @@
-"""Which sampler a device gets."""
+"""Which sampler and logits processor a device gets."""
 
 import torch
 
-from baton_kernels.sampling.interface import Sampler
-from baton_kernels.sampling.reference import TorchSampler
+from baton_kernels.sampling import reference
+from baton_kernels.sampling.interface import LogitsProcessor, Sampler
 
 
 def choose_sampler(device: torch.device) -> Sampler:
     if device.type != "cuda":
-        return TorchSampler()
+        return reference.TorchSampler()
     from baton_kernels.sampling.gpu import TritonSampler
 
     return TritonSampler()
+
+
+def choose_processor(device: torch.device) -> LogitsProcessor:
+    if device.type != "cuda":
+        return reference.process_logits
+    from baton_kernels.sampling import processor_gpu
+
+    return processor_gpu.process_logits

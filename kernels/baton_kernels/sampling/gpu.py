@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from baton_kernels.sampling import reference
-from baton_kernels.sampling.interface import Draw
+from baton_kernels.sampling.interface import SamplingBatch
 
 MIX_A, MIX_B = tl.constexpr(reference.MIX_A), tl.constexpr(reference.MIX_B)
 UNIT = tl.constexpr(reference.UNIT)
@@ -144,10 +144,10 @@ def _decide(
 class TritonSampler:
     name = "triton"
 
-    def __call__(self, logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+    def __call__(self, logits: torch.Tensor, params: SamplingBatch) -> torch.Tensor:
         rows, vocabulary = logits.shape
         chunks = triton.cdiv(vocabulary, CHUNK.value)
-        temperature, top_k, top_p, min_p, seed, position = (column.contiguous() for column in draw)
+        temperature, top_k, top_p, min_p, seed, position = (column.contiguous() for column in params)
         out = logits.new_empty(rows, dtype=torch.int32)
         scratch = logits.new_empty(rows, vocabulary), logits.new_empty(rows, chunks), out.new_empty(rows, chunks)
         shape = logits.stride(0), vocabulary

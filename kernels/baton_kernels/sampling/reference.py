@@ -1,4 +1,4 @@
-"""The sampler on the host, a row at a time: the CPU path, and the oracle of the GPU's.
+"""The sampler and the logits processor on the host, a row at a time: the CPU path, and the oracle of the GPU's.
 
 Every filter is a floor under the logits, so tokens that tie with the last one kept are kept too.
 """
@@ -8,7 +8,7 @@ import math
 import numpy as np
 import torch
 
-from baton_kernels.sampling.interface import Draw
+from baton_kernels.sampling.interface import BANNED, IN_PROMPT, IS_STOP, MASK_BITS, LogitRules, SamplingBatch
 
 MIX_A, MIX_B = 0x85EBCA6B, 0xC2B2AE35  # the multipliers of MurmurHash3's finaliser
 UNIT = (1 - 2.0**-23) / 2**31  # takes 31 bits to just under one, even after rounding to float32
@@ -59,6 +59,25 @@ def _sample(
 class TorchSampler:
     name = "torch"
 
-    def __call__(self, logits: torch.Tensor, draw: Draw) -> torch.Tensor:
-        rows = zip(logits.cpu().numpy(), *(column.tolist() for column in draw), strict=True)
+    def __call__(self, logits: torch.Tensor, params: SamplingBatch) -> torch.Tensor:
+        rows = zip(logits.cpu().numpy(), *(column.tolist() for column in params), strict=True)
         return torch.tensor([_sample(*row) for row in rows], dtype=torch.int32, device=logits.device)
+
+
+def process_logits(
+    logits: torch.Tensor, sequences: torch.Tensor, positions: torch.Tensor, rules: LogitRules
+) -> torch.Tensor:
+    out = logits.clone()
+    bits = torch.arange(MASK_BITS, dtype=torch.int32, device=logits.device)
+    for row in rules.active[sequences].nonzero()[:, 0].tolist():
+        sequence, x = int(sequences[row]), logits[row]
+        repetition, presence, frequency = rules.penalties[sequence]
+        counts, marks = rules.counts[sequence], rules.marks[sequence]
+        seen = (counts > 0) | (marks & IN_PROMPT != 0)
+        x = torch.where(seen, torch.where(x > 0, x / repetition, x * repetition), x)
+        biases = rules.biases[sequence] - torch.where(counts > 0, presence + frequency * counts, 0)
+        if positions[row] < rules.first_stop[sequence]:
+            biases.masked_fill_(marks & IS_STOP != 0, BANNED)
+        allowed = (rules.masks[sequence, :, None] >> bits & 1).flatten()[: len(x)]
+        out[row] = (x + biases).masked_fill_(allowed == 0, -torch.inf)
+    return out

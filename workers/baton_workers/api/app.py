@@ -108,6 +108,7 @@ class WorkerApp:
 
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+        await self._engine.connect()
         tasks = [asyncio.create_task(self._join(router)) for router in self._settings.router]
         yield
         for task in tasks:

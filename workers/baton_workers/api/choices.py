@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from baton_protocol.handoff import Echo
 from baton_workers.api.logprobs import chat_logprobs, completion_logprobs
 from baton_workers.api.prompts import Prompt
-from baton_workers.engine.interface import Logprob
+from baton_workers.engine.interface import Logprob, finish_reason
 from baton_workers.text.detokenizer import Detokenizer, StopStrings
 from baton_workers.text.parser import Parser
 
@@ -59,10 +59,7 @@ class Choice(ABC):
         offset, reasoned = detokenizer.length, self.reasoning_tokens
         if token is not None:
             self.tokens.append(token)
-        if token in rules.stop_tokens:
-            self.finish = "stop"
-        elif len(self.tokens) >= rules.max_tokens:
-            self.finish = "length"
+        self.finish = finish_reason(token, len(self.tokens), rules.stop_tokens, rules.max_tokens)
         shown = None if self.finish == "stop" and not rules.keep_stop else token
         text = detokenizer.add(shown, last=self.finish is not None)
         chunk = self._chunk(text, token, logprob, offset)

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from baton_protocol.handoff import DisaggregatedParams, Handoff
@@ -10,9 +10,8 @@ from baton_protocol.openai import ChatOptions, ChosenTool, CompletionOptions, re
 from baton_protocol.token_ids import checked_ids
 from baton_workers.api.choices import ChatChoice, Choice, CompletionChoice, Piece, Rules, echo_of
 from baton_workers.api.prompts import Prompt
-from baton_workers.engine.interface import Job, Logprob, Sampling
+from baton_workers.engine.interface import SEEDS, GrammarSpec, Job, Logprob, SamplingParams
 from baton_workers.text.dialects import Dialect
-from baton_workers.text.grammar import Grammar
 from baton_workers.text.model_text import ModelText
 from baton_workers.text.parser import Parser
 
@@ -114,7 +113,7 @@ class Planner:
                 choice.echo = (history.echo or echo) if leg.echoes else None
                 self._replay(choice, history)
                 if not choice.finish:
-                    self._start(choice, history, grammar and grammar.fork(in_reasoning=prompt.in_reasoning))
+                    self._start(choice, history, grammar and replace(grammar, in_reasoning=prompt.in_reasoning))
         return self._plan
 
     def _setting(self, name: str) -> Any:
@@ -122,14 +121,14 @@ class Planner:
         value = getattr(self._request, name)
         return getattr(self._text.defaults, name) if value is None else value
 
-    def _grammar(self) -> Grammar:
+    def _grammar(self) -> GrammarSpec:
         request = self._request
         if request.min_tokens:
             raise refusal("min_tokens", "cannot be kept with response_format or a forced tool call")
         must_call = isinstance(request, ChatOptions) and request.must_call
         answer = None if must_call else request.response_format.required_schema
         grammars = self._text.grammars("tool_choice" if must_call else "response_format")
-        return grammars.compile(answer, self._tools, one_call=self._one_call)
+        return grammars.describe(answer, self._tools, one_call=self._one_call)
 
     def _rules(self, prompt: Prompt) -> Rules:
         request, text = self._request, self._text
@@ -193,11 +192,10 @@ class Planner:
                 checked_ids([rival for rival, _ in logprob.top], len(self._text.pieces), "first_gen_log_probs")
             self._plan.undelivered.append(choice.take(token, logprob))
 
-    def _start(self, choice: Choice, history: DisaggregatedParams, grammar: Grammar | None) -> None:
+    def _start(self, choice: Choice, history: DisaggregatedParams, grammar: GrammarSpec | None) -> None:
         leg, request = self._leg, self._request
-        if grammar:
-            for token in choice.tokens:
-                grammar.advance(token)
+        if grammar:  # the engine starts its own, but a refusal must come before the job is queued
+            self._text.grammars(grammar.param).start(grammar, choice.tokens)
         chosen = {
             name: self._setting(name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
         }
@@ -209,8 +207,8 @@ class Planner:
             request_id=self._plan.job_id,
             prompt=choice.prompt.ids,
             max_tokens=choice.rules.max_tokens,
-            sampling=Sampling(
-                seed=self._seed + choice.index % request.n * SEED_STRIDE,
+            sampling=SamplingParams(
+                seed=(self._seed + choice.index % request.n * SEED_STRIDE) % SEEDS,
                 presence_penalty=request.presence_penalty,
                 frequency_penalty=request.frequency_penalty,
                 logit_bias=request.logit_bias,
@@ -221,7 +219,7 @@ class Planner:
             min_tokens=request.min_tokens,
             logprobs=leg.logprobs,
             prompt_logprobs=leg.needs_prompt_logprobs and not choice.tokens,
-            constraint=grammar,
+            grammar=grammar,
             cache_salt=request.cache_salt,
             hand_off=leg.is_context,
             lease=history.encoded_opaque_state,

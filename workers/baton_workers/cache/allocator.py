@@ -1,8 +1,9 @@
-"""Reference-counted pages, and the index that finds full ones by their content."""
+"""One pool's reference-counted pages, and the index that finds full ones by their content."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+
+PageKey = tuple[str, int]  # the key of the page's block, and the page's place in its sequence
 
 
 class Allocator:
@@ -13,20 +14,29 @@ class Allocator:
         self._references = [0] * total
         self._free = list(reversed(range(total)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
-        self._page_of: dict[str, int] = {}
-        self._key_of: dict[int, str] = {}
+        self._page_of: dict[PageKey, int] = {}
+        self._key_of: dict[int, PageKey] = {}
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
     @property
+    def in_use(self) -> int:
+        return self.total - self.available
+
+    @property
     def cached(self) -> int:
         return len(self._cached)
 
-    def match(self, keys: Iterable[str]) -> list[int]:
+    def match(self, keys: Iterable[PageKey]) -> list[int]:
         """The pages of the longest indexed prefix of `keys`."""
-        return [self._page_of[key] for key in takewhile(self._page_of.__contains__, keys)]
+        pages = []
+        for key in keys:
+            if key not in self._page_of:
+                break
+            pages.append(self._page_of[key])
+        return pages
 
     def cost(self, matched: Sequence[int], count: int) -> int:
         """By how much `acquire` would lower `available`."""
@@ -41,7 +51,7 @@ class Allocator:
             self._references[page] += 1
         return pages
 
-    def publish(self, page: int, key: str) -> None:
+    def publish(self, page: int, key: PageKey) -> None:
         """Index a full page, which must not be written again. A second copy of the same content stays private."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key

@@ -5,66 +5,58 @@ torch's own sharing would load torch into the cache process, and leaves files in
 
 import ctypes
 import functools
-from collections.abc import Iterable
-from ctypes import byref, c_size_t, c_uint64, c_void_p
+from collections.abc import Callable, Iterable
 from typing import Any
 
-LAZY_ENABLE_PEER_ACCESS = 1
+from cuda.bindings import driver
+
+HANDLE_BYTES = 64
 
 
-class _IpcHandle(ctypes.Structure):
-    _fields_ = [("data", ctypes.c_ubyte * 64)]
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    driver = ctypes.CDLL("libcuda.so.1")
-    driver.cuInit(0)  # a failure here shows in the next call
-    return driver
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), name)(*arguments):
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
-        raise OSError(f"{name}: {(text.value or b'unknown error').decode()}")
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    """The call's one result, if it has any."""
+    status, *results = function(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise OSError(f"{function.__name__}: {driver.cuGetErrorString(status)[1].decode()}")
+    return results[0] if results else None
 
 
 @functools.cache
-def _context(gpu: int) -> c_void_p:
-    device, context = ctypes.c_int(), c_void_p()
-    _call("cuDeviceGet", byref(device), gpu)
-    _call("cuDevicePrimaryCtxRetain", byref(context), device)
-    return context
+def _context(gpu: int) -> driver.CUcontext:
+    _call(driver.cuInit, 0)
+    return _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, gpu))
 
 
-def _call_on(gpu: int, name: str, *arguments: Any) -> None:
-    _call("cuCtxSetCurrent", _context(gpu))
-    _call(name, *arguments)
+def _use(gpu: int) -> None:
+    _call(driver.cuCtxSetCurrent, _context(gpu))
 
 
 def allocate(gpu: int, size: int) -> tuple[int, str]:
-    """The new memory's address, and the handle by which another process attaches it."""
-    address, handle = c_uint64(), _IpcHandle()
-    _call_on(gpu, "cuMemAlloc_v2", byref(address), c_size_t(size))
-    _call("cuIpcGetMemHandle", byref(handle), address)
-    return address.value, bytes(handle).hex()
+    """The new memory's address, and the name by which another process attaches it."""
+    _use(gpu)
+    address = _call(driver.cuMemAlloc, size)
+    handle = _call(driver.cuIpcGetMemHandle, address)
+    return int(address), ctypes.string_at(handle.getPtr(), HANDLE_BYTES).hex()
 
 
-def attach(gpu: int, handle: str) -> int:
-    address, opened = c_uint64(), _IpcHandle.from_buffer_copy(bytes.fromhex(handle))
-    _call_on(gpu, "cuIpcOpenMemHandle_v2", byref(address), opened, LAZY_ENABLE_PEER_ACCESS)
-    return address.value
+def attach(gpu: int, name: str) -> int:
+    _use(gpu)
+    handle = driver.CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), bytes.fromhex(name), HANDLE_BYTES)
+    flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
+    return int(_call(driver.cuIpcOpenMemHandle, handle, flags))
 
 
 def detach(gpu: int, address: int) -> None:
-    _call_on(gpu, "cuIpcCloseMemHandle", c_uint64(address))
+    _use(gpu)
+    _call(driver.cuIpcCloseMemHandle, address)
 
 
-def copy(gpu: int, blocks: Iterable[tuple[int, int, int]]) -> None:
+def copy(gpu: int, copies: Iterable[tuple[int, int, int]]) -> None:
     """Copy each (to, from, size). Nothing is still in flight when this returns or raises."""
+    _use(gpu)
     try:
-        for target, source, size in blocks:
-            _call_on(gpu, "cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), None)
+        for target, source, size in copies:
+            _call(driver.cuMemcpyAsync, target, source, size, 0)
     finally:
-        _call_on(gpu, "cuCtxSynchronize")
+        _call(driver.cuCtxSynchronize)

@@ -1,16 +1,11 @@
-"""Names for cached content. A page's key is the hash of the salt and of every token up to the page's end."""
+"""Names for cached content. A block's key is the hash of the salt and of every token up to the block's end."""
 
 import hashlib
 
 import numpy as np
 from numpy.typing import NDArray
 
-PAGE_TOKENS = 64
 KEY_CHARACTERS = 32  # 128 bits: a collision, which would serve another prompt's pages, is out of reach
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 def _hash(salt: str, tokens: NDArray[np.int32]) -> "hashlib._Hash":
@@ -23,11 +18,11 @@ def digest(salt: str, tokens: NDArray[np.int32]) -> str:
     return _hash(salt, tokens).hexdigest()[:KEY_CHARACTERS]
 
 
-def page_keys(salt: str, tokens: NDArray[np.int32], first: int = 0) -> list[str]:
-    """The keys of the full pages of `tokens`, from page `first` on."""
-    state = _hash(salt, tokens[: first * PAGE_TOKENS])
+def block_keys(salt: str, tokens: NDArray[np.int32], block_tokens: int, first: int = 0) -> list[str]:
+    """The keys of the full blocks of `tokens`, from block `first` on."""
+    state = _hash(salt, tokens[: first * block_tokens])
     keys = []
-    for start in range(first * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
-        state.update(tokens[start : start + PAGE_TOKENS].tobytes())
+    for block in range(first, len(tokens) // block_tokens):
+        state.update(tokens[block * block_tokens : (block + 1) * block_tokens].tobytes())
         keys.append(state.hexdigest()[:KEY_CHARACTERS])
     return keys

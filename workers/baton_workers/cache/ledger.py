@@ -5,27 +5,21 @@ expires. So there is no state in which pages are held for nobody.
 """
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
-from baton_workers.cache.allocator import Allocator
+from baton_workers.cache.messages import Admission, Hold
+from baton_workers.cache.pools import PageRun, Pages
+from baton_workers.cache.store import Demand, PageStore
 
 TURN_SECONDS = 2.0  # an owner that stops asking for room loses its place in line
 
 
 @dataclass
-class Hold:
-    """The pages of one sequence, in order."""
-
-    pages: list[int]
-    keys: list[str]  # of the leading pages that are full and written
-
-
-@dataclass
 class Lease:
     hold: Hold
+    maker: tuple[str, int]  # the owner and the number of the hold that it was
     request_id: str
     digest: str  # of the salt and prompt that the pages were computed from
     deadline: float
@@ -33,67 +27,81 @@ class Lease:
 
 class Turn(NamedTuple):
     hold: int
-    cost: int
+    costs: list[int]
     deadline: float
 
 
 class Ledger:
     """An owner numbers its own holds. Pages that are not published belong to their hold alone."""
 
-    def __init__(self, pages: int, lease_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self.allocator = Allocator(pages)
+    def __init__(self, store: PageStore, lease_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self.store = store
         self.holds: dict[tuple[str, int], Hold] = {}
         self.leases: dict[str, Lease] = {}
         self.expired = 0
         self._line: dict[str, Turn] = {}  # owners that were refused room, oldest first
         self._lease_seconds, self._clock = lease_seconds, clock
 
-    def admit(self, owner: str, hold: int, keys: list[str], count: int) -> tuple[list[int], int] | None:
-        """Hold `count` pages, and say how many of them already have the content that `keys` name.
+    def admit(self, owner: str, hold: int, keys: list[str], tokens: int) -> Admission | None:
+        """Hold the pages of a sequence of so many tokens, reusing as many of the blocks in `keys` as there are.
 
-        All or nothing, so that no two workers wait on each other with half a prompt each. Room is left for every
-        other sequence to grow by a page, and for the owners that asked earlier, so that long prompts do not starve.
+        A pool that keeps only a tail gives just the pages of the hit, and the rest as the sequence grows.
         """
-        matched = self.allocator.match(keys)
-        cost = self.allocator.cost(matched, count)
-        promised = sum(self._line[other].cost for other in takewhile(owner.__ne__, self._line))
-        if cost + promised + len(self.holds) + len(self.leases) > self.allocator.available:
-            self._line[owner] = Turn(hold, cost, self._clock() + TURN_SECONDS)
+        keys = keys[: self.store.hit(keys)]
+        cached = len(keys) * self.store.block_tokens
+        places = [pool.needed_after(tokens if pool.kept is None else cached) for pool in self.store.pools]
+        pages = self._take_turn(owner, hold, self.store.demands(keys, places))
+        if pages is None:
             return None
-        self._line.pop(owner, None)
-        pages = self.allocator.acquire(matched, count)
-        self.holds[owner, hold] = Hold(pages, keys[: len(matched)])
-        return list(pages), len(matched)
+        self.holds[owner, hold] = Hold(pages, keys)
+        return Admission([PageRun(run.first, run.pages.copy()) for run in pages], cached)
 
-    def grow(self, owner: str, holds: list[int]) -> list[int]:
-        """One more page for each of `holds` in turn, for as long as there are pages."""
-        pages = self.allocator.acquire([], min(len(holds), self.allocator.available))
-        for hold, page in zip(holds, pages, strict=False):
-            self.holds[owner, hold].pages.append(page)
-        return pages
+    def admit_copy(self, owner: str, hold: int, original: Hold) -> list[int] | None:
+        """Hold pages for a copy of another cache's hold. Says how many lead each pool that need no copying."""
+        demands = self.store.demands(original.keys, [run.places for run in original.pages])
+        pages = self._take_turn(owner, hold, demands)
+        if pages is None:
+            return None
+        self.holds[owner, hold] = Hold(pages, [])
+        return [len(demand.found) for demand in demands]
+
+    def grow(self, owner: str, wanted: Sequence[tuple[int, int]]) -> list[Pages]:
+        """Make each (hold, tokens) in turn cover its tokens, for as long as there are pages. Returns the new ones."""
+        additions = []
+        for hold, tokens in wanted:
+            added = self.store.extend(self.holds[owner, hold].pages, tokens)
+            if added is None:
+                break
+            additions.append(added)
+        return additions
 
     def publish(self, owner: str, hold: int, keys: list[str]) -> None:
-        """The hold's next pages are full, and nothing will write to them again."""
+        """The hold's next blocks are full, and nothing will write to them again."""
         held = self.holds[owner, hold]
-        for page, key in zip(held.pages[len(held.keys) :], keys, strict=False):
-            self.allocator.publish(page, key)
+        first_block = len(held.keys)
         held.keys += keys
+        self.store.publish(held.pages, held.keys, first_block)
+
+    def trim(self, owner: str, hold: int, tokens: int) -> None:
+        """No step of the hold's sequence will start before so many tokens again."""
+        self.store.trim(self.holds[owner, hold].pages, tokens)
 
     def release(self, owner: str, hold: int) -> None:
         if owner in self._line and self._line[owner].hold == hold:
             del self._line[owner]
         if held := self.holds.pop((owner, hold), None):
-            self.allocator.release(held.pages)
+            self.store.release(held.pages)
 
     def drop(self, owner: str) -> None:
         self._line.pop(owner, None)
-        for name in [name for name in self.holds if name[0] == owner]:
-            self.release(*name)
+        for holder, hold in list(self.holds):
+            if holder == owner:
+                self.release(owner, hold)
 
     def lease(self, owner: str, hold: int, name: str, request_id: str, digest: str) -> None:
         """Turn a hold into a lease. Whoever knows its `name` and `digest` can adopt it."""
         deadline = self._clock() + self._lease_seconds
-        self.leases[name] = Lease(self.holds.pop((owner, hold)), request_id, digest, deadline)
+        self.leases[name] = Lease(self.holds.pop((owner, hold)), (owner, hold), request_id, digest, deadline)
 
     def adopt(self, owner: str, hold: int, lease: str, digest: str) -> Hold | None:
         """Turn a lease into a hold, once, and only for the prompt that it was made from."""
@@ -107,9 +115,9 @@ class Ledger:
             if lease.request_id in request_ids:
                 lease.deadline = self._clock() + self._lease_seconds
 
-    def forfeit(self, lease: str) -> None:
-        if lease in self.leases:
-            self.allocator.release(self.leases.pop(lease).hold.pages)
+    def forfeit(self, owner: str, hold: int) -> None:
+        """End the lease that was made from this hold, if nobody has adopted it."""
+        self._end_leases(lambda lease: lease.maker == (owner, hold))
 
     def revoke(self, request_id: str) -> None:
         self._end_leases(lambda lease: lease.request_id == request_id)
@@ -119,8 +127,27 @@ class Ledger:
         self.expired += self._end_leases(lambda lease: lease.deadline <= now)
         self._line = {owner: turn for owner, turn in self._line.items() if turn.deadline > now}
 
+    def _take_turn(self, owner: str, hold: int, demands: list[Demand]) -> Pages | None:
+        """All or nothing, so that no two workers wait on each other with half a prompt each.
+
+        Room is left for every other sequence to grow by a page, and for the owners that asked earlier, so that long
+        prompts do not starve.
+        """
+        costs = self.store.costs(demands)
+        growth = len(self.holds) + len(self.leases)
+        needed = [cost + growth for cost in costs]
+        for other, turn in self._line.items():
+            if other == owner:
+                break
+            needed = [ours + theirs for ours, theirs in zip(needed, turn.costs, strict=True)]
+        if not self.store.has_room(needed):
+            self._line[owner] = Turn(hold, costs, self._clock() + TURN_SECONDS)
+            return None
+        self._line.pop(owner, None)
+        return self.store.acquire(demands)
+
     def _end_leases(self, over: Callable[[Lease], bool]) -> int:
         names = [name for name, lease in self.leases.items() if over(lease)]
         for name in names:
-            self.forfeit(name)
+            self.store.release(self.leases.pop(name).hold.pages)
         return len(names)

@@ -11,67 +11,77 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from msgspec import Struct
 
+from baton_kernels.arithmetic import round_up
 from baton_protocol.cluster import Fingerprint
-from baton_workers.cache import cuda
+from baton_workers.cache.pools import Pool, block_tokens
 
 CPU = -1  # in place of a GPU's number
-POOL_ALIGNMENT = 4096
+POOL_ALIGNMENT = 2 << 20  # a GPU's large page
 
 
-class Block(NamedTuple):
+class Copy(NamedTuple):
     """Bytes to copy, as offsets into two regions."""
 
     target: int
     source: int
     size: int
 
+    def is_followed_by(self, other: "Copy") -> bool:
+        return other.target == self.target + self.size and other.source == self.source + self.size
 
-class Shape(BaseModel):
-    """A cache's memory: the latent pool and then the indexer's, with a whole replica on each device.
 
-    Each pool ends in one more page, number `pages`, which is never handed out. Workers warm up on it.
+class Geometry(Struct, frozen=True):
+    """A cache's memory: one pool after the other, with a whole replica on each device.
+
+    Each pool ends in one more page, which is never handed out. Workers warm up on it.
     """
 
     fingerprint: Fingerprint
-    pages: int
-    page_bytes: tuple[int, int]  # in each pool, all layers side by side
+    pools: tuple[Pool, ...]
+    pages: tuple[int, ...]  # in each pool, without that last one
     devices: list[int]
 
-    def offset(self, pool: int, page: int = 0) -> int:
-        latent_pool = -(-(self.pages + 1) * self.page_bytes[0] // POOL_ALIGNMENT) * POOL_ALIGNMENT
-        return pool * latent_pool + page * self.page_bytes[pool]
+    @property
+    def blocks(self) -> int:
+        """Of tokens, that the cache has room for. These are the "pages" of `--num-pages` and of the reports."""
+        pools = zip(self.pools, self.pages, strict=True)
+        tokens = min(pages * pool.page_tokens for pool, pages in pools if pool.kept is None)
+        return tokens // block_tokens(self.pools)
 
     @property
     def size(self) -> int:
-        return self.offset(1, self.pages + 1)
+        return self.offset(len(self.pools))
 
-    def blocks(self, pages: Sequence[int], source: "Shape", source_pages: Sequence[int]) -> list[Block]:
-        """The copies that fill our `pages` from another cache's. Neighbouring pages go as one block."""
-        runs: list[list[int]] = []
+    def pool_bytes(self, pool: int) -> int:
+        return (self.pages[pool] + 1) * self.pools[pool].page_bytes
+
+    def offset(self, pool: int) -> int:
+        return sum(round_up(self.pool_bytes(earlier), POOL_ALIGNMENT) for earlier in range(pool))
+
+    def copies(self, pool: int, pages: Sequence[int], source: "Geometry", source_pages: Sequence[int]) -> list[Copy]:
+        """What fills our `pages` of a pool from another cache's. Neighbouring pages go as one copy."""
+        page_bytes, our_start, their_start = self.pools[pool].page_bytes, self.offset(pool), source.offset(pool)
+        copies: list[Copy] = []
         for ours, theirs in zip(pages, source_pages, strict=True):
-            if runs and ours - runs[-1][0] == theirs - runs[-1][1] == runs[-1][2]:
-                runs[-1][2] += 1
+            copy = Copy(our_start + ours * page_bytes, their_start + theirs * page_bytes, page_bytes)
+            if copies and copies[-1].is_followed_by(copy):
+                copies[-1] = copies[-1]._replace(size=copies[-1].size + page_bytes)
             else:
-                runs.append([ours, theirs, 1])
-        return [
-            Block(self.offset(pool, ours), source.offset(pool, theirs), count * size)
-            for pool, size in enumerate(self.page_bytes)
-            for ours, theirs, count in runs
-            if size
-        ]
+                copies.append(copy)
+        return copies
 
 
-class Offer(BaseModel):
-    """What a cache tells a worker or a peer that joins it."""
+class CacheHandle(Struct, frozen=True):
+    """What a rank or another cache needs to reach a cache's memory. The lists follow the geometry's devices."""
 
     cache_id: str
     address: str  # by which other caches reach it
     machine: str
-    shape: Shape
-    handles: list[str]  # one for each of the shape's devices
-    addresses: list[int]  # in the cache's own process, for NIXL
+    geometry: Geometry
+    region_names: list[str]
+    region_addresses: list[int]  # in the cache's own process, for NIXL
 
 
 def machine() -> str:
@@ -82,15 +92,18 @@ def machine() -> str:
 
 
 class Region:
-    """One device's replica. Without a `handle` it is allocated, and with one it is attached."""
+    """One device's replica. Without a `name` it is allocated, and with one it is attached."""
 
-    def __init__(self, device: int, size: int, handle: str | None = None) -> None:
+    def __init__(self, device: int, size: int, name: str | None = None) -> None:
         self.device, self.size = device, size
         if device != CPU:
-            self.address, self.handle = (cuda.attach(device, handle), handle) if handle else cuda.allocate(device, size)
+            from baton_workers.cache import cuda  # its bindings come with the `gpu` extra
+
+            self._cuda = cuda
+            self.address, self.name = (cuda.attach(device, name), name) if name else cuda.allocate(device, size)
             return
-        self.handle = handle or self._create_file()
-        with open(self.handle, "r+b") as file:
+        self.name = name or self._create_file()
+        with open(self.name, "r+b") as file:
             self.buffer = mmap.mmap(file.fileno(), size)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
 
@@ -108,16 +121,16 @@ class Region:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 3}
 
-    def copy_from(self, source: "Region", blocks: Iterable[Block]) -> None:
-        copies = ((self.address + block.target, source.address + block.source, block.size) for block in blocks)
+    def copy_from(self, source: "Region", copies: Iterable[Copy]) -> None:
+        moves = ((self.address + copy.target, source.address + copy.source, copy.size) for copy in copies)
         if self.device != CPU:
-            cuda.copy(self.device, copies)
+            self._cuda.copy(self.device, moves)
         else:
-            for copy in copies:
-                ctypes.memmove(*copy)
+            for move in moves:
+                ctypes.memmove(*move)
 
     def detach(self) -> None:
         if self.device != CPU:
-            cuda.detach(self.device, self.address)
+            self._cuda.detach(self.device, self.address)
         else:
             self.buffer.close()

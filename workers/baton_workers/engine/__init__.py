@@ -1,1 +1,1 @@
-"""The model loop: schedule a step, run it, take in its result."""
+"""Which tokens each step computes, and what becomes of them. No tensors, no text and no HTTP."""

@@ -9,10 +9,14 @@ from numpy.typing import NDArray
 
 from baton_protocol.cluster import CacheInfo
 
+SEEDS = 2**63
+
+Finish = Literal["stop", "length"]
+
 
 @dataclass(frozen=True)
-class Sampling:
-    seed: int = 0  # any integer; taken modulo 2**63
+class SamplingParams:
+    seed: int = 0  # below SEEDS
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -22,9 +26,22 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
 
+    @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(frozen=True)
+class GrammarSpec:
+    """A grammar as plain data, from which the engine's process makes a `Constraint`."""
+
+    source: str
+    param: str  # the request's field that a refusal names
+    in_reasoning: bool = False  # the grammar starts only once the reasoning has ended
+
 
 class Constraint(Protocol):
-    """A grammar's state. Once a job is submitted, only the engine's thread calls it."""
+    """One job's place in its grammar. Either method may raise an `ApiError`, which fails the job."""
 
     def allowed(self) -> NDArray[np.int32] | None:
         """The next token's bit mask (token t is bit t % 32 of word t // 32), or None if any token will do."""
@@ -37,18 +54,25 @@ class Job:
     """One choice of one request. Every id in it has been checked against the vocabulary."""
 
     request_id: str  # names the job's leases, and need not be unique to the job
-    prompt: NDArray[np.int32]  # at least one token
+    prompt: np.ndarray  # int32, and at least one token
     max_tokens: int  # counts `generated`; may be 0. The prompt and these fit the engine's `max_model_len`
-    sampling: Sampling = field(default_factory=Sampling)
-    generated: tuple[int, ...] = ()  # tokens that another worker made; `constraint` has already taken them
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    generated: tuple[int, ...] = ()  # tokens that another worker made
     stop_tokens: frozenset[int] = frozenset()  # end the job, and cannot be drawn before `min_tokens`
     min_tokens: int = 0
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: bool = False
-    constraint: Constraint | None = None
+    grammar: GrammarSpec | None = None
     cache_salt: str = ""
     hand_off: bool = False  # stop after one token, and lease the prompt's pages if the answer goes on
     lease: str | None = None  # pages to adopt. If it is stale, the prompt is computed again
+
+
+def finish_reason(token: int | None, count: int, stop_tokens: frozenset[int], max_tokens: int) -> Finish | None:
+    """Whether `token`, which makes an answer `count` tokens long, ends it. Only its text can end it sooner."""
+    if token in stop_tokens:
+        return "stop"
+    return "length" if count >= max_tokens else None
 
 
 class Logprob(NamedTuple):
@@ -61,7 +85,7 @@ class Logprob(NamedTuple):
 class Output(NamedTuple):
     choice: int  # the job's place in the list that was submitted
     token: int | None  # None only if `max_tokens` is 0
-    finish: Literal["stop", "length", "hand_off"] | None
+    finish: Literal[Finish, "hand_off"] | None
     cached_tokens: int  # prompt tokens that the prefix cache supplied; adopted pages do not count
     logprob: Logprob | None = None
     prompt_logprobs: list[Logprob] | None = None  # with the first output: one for each prompt token but the first
@@ -95,6 +119,9 @@ class Engine(Protocol):
     max_running: int
     backends: dict[str, str]
     fingerprint: dict[str, str]
+
+    async def connect(self) -> None:
+        """Called once, before the others."""
 
     def submit(self, jobs: Sequence[Job]) -> Generation:
         """Queue all of the jobs, or raise a 429 `ApiError`. Jobs with one prompt share its computation."""

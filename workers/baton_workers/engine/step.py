@@ -1,59 +1,67 @@
 """What the scheduler hands the runner, and what comes back. Plain data, so that other ranks can be sent a copy."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-from baton_workers.engine.interface import Logprob
+import numpy as np
+from msgspec import Struct
 
-
-class Shaping(NamedTuple):
-    """Changes to one row of logits before the draw, in this order."""
-
-    repeated: list[int]  # pushed down by `repetition_penalty`
-    repetition_penalty: float
-    biased: list[int]
-    biases: list[float]
-    mask: bytes | None  # a bit for each token, lowest first; 0 forbids it
+from baton_workers.cache.pools import Pages
+from baton_workers.engine.interface import Logprob, SamplingParams
 
 
-class Choose(NamedTuple):
-    """How to draw the token that follows a chunk."""
+class NewRow(Struct, array_like=True):
+    """A sequence takes a row of the runner, which keeps its length, last token and penalty counts from then on."""
 
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int
-    shaping: Shaping | None
-
-
-class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence."""
-
-    row: int  # the sequence's row in the runner's tables
-    start: int  # the position of the first token
-    tokens: list[int]  # `DRAWN` stands for the token that the row's previous step drew
-    choose: Choose | None  # None while the sequence has more known tokens to compute
-    logprobs: int | None  # how many alternatives to report
-    targets: list[int]  # the prompt tokens that follow the leading `tokens`, if their logprobs are wanted
-
-
-DRAWN = -1
-
-
-class NewPages(NamedTuple):
     row: int
-    first: int  # 0 starts the row afresh
-    pages: list[int]
+    length: int  # the tokens that its pages hold already
+    sampling: SamplingParams
+    logprobs: int | None  # how many alternatives to report
+    prompt: np.ndarray  # this and `answer` are empty unless a penalty needs them
+    answer: np.ndarray
+    stop_tokens: list[int]  # cannot be drawn before the position `first_stop`
+    first_stop: int
+    constrained: bool  # each of its draws gets a mask
 
 
-@dataclass(frozen=True)
-class StepPlan:
+class Chunk(Struct, array_like=True):
+    """Consecutive tokens of one sequence that the host knows: of its prompt, or of an answer that is resumed."""
+
+    row: int
+    start: int  # the position of the first
+    tokens: np.ndarray
+    draws: bool  # false while the sequence has more known tokens to compute
+    targets: np.ndarray  # the prompt tokens that follow the leading `tokens`, if their logprobs are wanted
+
+
+class StepPlan(Struct, tag=True, array_like=True):
+    new_rows: list[NewRow]
+    new_pages: list[tuple[int, Pages]]  # by row
+    decode_rows: list[int]  # each goes on from the token that it drew last, which the host may not have read yet
     chunks: list[Chunk]  # those of one token come first
-    new_pages: list[NewPages]
+    context: int  # no position of the step reaches this
 
 
-class ChunkResult(NamedTuple):
-    token: int | None
-    logprob: Logprob | None
+class Masks(Struct, tag=True, array_like=True):
+    """What each constrained row may draw, as `Constraint.allowed` gives it."""
+
+    rows: dict[int, np.ndarray | None]
+
+
+class RowResult(NamedTuple):
+    tokens: list[int]  # from one to the runner's `width` for a decode row, and one for a chunk that draws
+    logprobs: list[Logprob]  # of those tokens, if they are wanted
     target_logprobs: list[Logprob]
+
+
+PendingResults = Callable[[], list[RowResult]]  # waits for the step; the decode rows come first, then the chunks
+
+
+class Runner(Protocol):
+    """Each `launch` is followed by one `draw`. Masks can be computed between the two, while the model runs."""
+
+    width: int  # the positions that a decode row computes in a step
+
+    def launch(self, plan: StepPlan) -> None: ...
+
+    def draw(self, masks: Masks) -> PendingResults: ...

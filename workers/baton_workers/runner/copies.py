@@ -15,25 +15,26 @@ ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less alig
 
 def upload(device: torch.device, *arrays: NDArray[Any]) -> list[torch.Tensor]:
     """The one-dimensional arrays on the device, by a single copy."""
-    tensors = [torch.from_numpy(array) for array in arrays]
     if device.type == "cpu":
-        return tensors
+        return [torch.tensor(array) for array in arrays]
     *starts, size = itertools.accumulate((round_up(array.nbytes, ALIGNMENT) for array in arrays), initial=0)
     staged = torch.empty(size, dtype=torch.uint8, pin_memory=True)
     for start, array in zip(starts, arrays, strict=True):
         staged.numpy()[start : start + array.nbytes] = array.view(np.uint8)
     packed = staged.to(device, non_blocking=True)
-    return [packed[start : start + t.nbytes].view(t.dtype) for start, t in zip(starts, tensors, strict=True)]
+    return [
+        packed[start : start + array.nbytes].view(getattr(torch, array.dtype.name))
+        for start, array in zip(starts, arrays, strict=True)
+    ]
 
 
-def download(device: torch.device, tensors: list[torch.Tensor]) -> Callable[[], list[Any]]:
-    """Start copying, and return a function that waits for the device to get this far and gives the values."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """Start copying to the host. The copy may be read once a later `mark` has been waited for."""
+    return tensor.to("cpu", non_blocking=True)
 
-    def values() -> list[Any]:
-        if done:
-            done.synchronize()
-        return [copy.tolist() for copy in copies]
 
-    return values
+def mark(device: torch.device) -> Callable[[], None]:
+    """A function that waits for all the work that the device has been given so far."""
+    if device.type == "cpu":
+        return lambda: None
+    return torch.cuda.current_stream(device).record_event().synchronize

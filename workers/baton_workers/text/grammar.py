@@ -1,6 +1,7 @@
 """Structured output: llguidance grammars for JSON answers and forced tool calls."""
 
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from baton_protocol.openai import refusal
+from baton_workers.engine.interface import GrammarSpec
 from baton_workers.text.dialects import CALL, END_CALL, END_THINK
 from baton_workers.text.vocabulary import Vocabulary
 
 MAX_SCHEMA_KEYS = 10_000  # in all of a request's enforced schemas; it bounds the time and the depth of compiling
 # llguidance recurses along a schema's references, and a stack overflow would end the process. Unused stack is free.
 STACK_BYTES = 256 << 20
+KEPT_GRAMMARS = 16  # compiled, for a request's other choices and for the next request with the same schema
 
 # Fixed separators: a model that may write any white space can go on doing so for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
@@ -31,9 +34,6 @@ class Grammar:
     def __init__(self, matcher: LLMatcher, pieces: list[bytes], param: str, *, in_reasoning: bool) -> None:
         self._matcher, self._pieces, self._param = matcher, pieces, param
         self._reasoning: bytes | None = b"" if in_reasoning else None  # its last few bytes
-
-    def fork(self, *, in_reasoning: bool) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._pieces, self._param, in_reasoning=in_reasoning)
 
     def allowed(self) -> NDArray[np.int32] | None:
         if self._reasoning is not None:
@@ -77,9 +77,18 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary, eos: Collection[int]) -> None:
         self._vocabulary, self._tokenizer = vocabulary, _Spellings(vocabulary, eos).guidance
+        self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
 
-    def compile(self, answer: dict[str, Any] | None, tools: Mapping[str, Any], *, one_call: bool) -> Grammar:
-        """Either JSON that fits `answer`, or calls to `tools` in the parser's JSON dialect. Needs `STACK_BYTES`."""
+    def start(self, spec: GrammarSpec, tokens: Iterable[int]) -> Grammar:
+        """The grammar once it has taken `tokens`. Needs `STACK_BYTES`."""
+        matcher = self._compiled(spec.source, spec.param).deep_copy()
+        grammar = Grammar(matcher, self._vocabulary.pieces, spec.param, in_reasoning=spec.in_reasoning)
+        for token in tokens:
+            grammar.advance(token)
+        return grammar
+
+    def describe(self, answer: dict[str, Any] | None, tools: Mapping[str, Any], *, one_call: bool) -> GrammarSpec:
+        """Either JSON that fits `answer`, or calls to `tools` in the parser's JSON dialect."""
         rules = [] if answer is None else [f"answer: {_json(answer)}"]
         starts = [] if answer is None else ["answer"]
         if tools:
@@ -94,10 +103,12 @@ class Grammars:
         param = "tools" if answer is None else "response_format"
         if (keys := lark.count('":')) > MAX_SCHEMA_KEYS:
             raise refusal(param, f"the schemas to enforce have about {keys} keys, and the limit is {MAX_SCHEMA_KEYS}")
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0)
-        grammar = Grammar(matcher, self._vocabulary.pieces, param, in_reasoning=False)
-        grammar.allowed()  # some faults show only in the first mask
-        return grammar
+        return GrammarSpec(lark, param)
+
+    def _compile(self, source: str, param: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, source, log_level=0)
+        Grammar(matcher, self._vocabulary.pieces, param, in_reasoning=False).allowed()  # some faults show only here
+        return matcher
 
     def _markup(self, text: str) -> str:
         token = self._vocabulary.controls.get(text)

@@ -1,5 +1,7 @@
 """Everything that a checkpoint's folder says about text: tokenizer, chat format, end tokens and sampling defaults."""
 
+import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,11 @@ from pydantic import ValidationError
 from baton_protocol.openai import Options, refusal
 from baton_runtime.errors import StartupError
 from baton_runtime.settings import ModelSettings
+from baton_workers.engine.interface import GrammarSpec
 from baton_workers.models.loading.checkpoint import read_json
 from baton_workers.text.chat import Chat
 from baton_workers.text.dialects import MARKUP_TOKENS
-from baton_workers.text.grammar import Grammars
+from baton_workers.text.grammar import STACK_BYTES, Grammar, Grammars
 from baton_workers.text.templates import choose_template
 from baton_workers.text.vocabulary import Vocabulary
 
@@ -25,26 +28,24 @@ class ModelText:
 
     def __init__(self, folder: Path, settings: ModelSettings, vocab_size: int) -> None:
         config, generation = _read(folder / "config.json"), _read(folder / "generation_config.json")
-        tokenizer_config = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+        tokenizer_config = _tokenizer_config(folder)
         self.defaults = _defaults(generation)
         self.pieces = [b""] * vocab_size
         self.special: frozenset[int] = frozenset()
         self.special_in_chat: frozenset[int] = frozenset()
         self._vocabulary = vocabulary = _load_vocabulary(folder / "tokenizer.json", vocab_size)
         self._chat: Chat | None = None
-        eos = [*_listed(config.get("eos_token_id")), *_listed(generation.get("eos_token_id"))]
         if vocabulary:
             named = _named_tokens(tokenizer_config)
             if isinstance(add_bos := tokenizer_config.get("add_bos_token"), bool):
                 last = named.get("eos_token") if tokenizer_config.get("add_eos_token") else None
                 vocabulary.frame_texts(named.get("bos_token") if add_bos else None, last)
-            eos.append(vocabulary.token_id(named.get("eos_token", "")))
             self.pieces, self.special = vocabulary.pieces, vocabulary.special
             markup = {token for name, token in vocabulary.controls.items() if name in MARKUP_TOKENS}
             self.special_in_chat = self.special - markup
             template = choose_template(folder, settings, tokenizer_config, str(config.get("model_type")))
             self._chat = Chat(template, vocabulary.escape, named) if template else None
-        self.eos = frozenset(token for token in eos if isinstance(token, int) and 0 <= token < vocab_size)
+        self.eos = _eos_tokens(folder, vocabulary, vocab_size)
         self._grammars = Grammars(vocabulary, self.eos) if vocabulary and self.eos else None
 
     def vocabulary(self, param: str) -> Vocabulary:
@@ -63,6 +64,36 @@ class ModelText:
         if not self._grammars:
             raise refusal(param, "the model has no end-of-sequence token to end a structured answer with")
         return self._grammars
+
+
+class LazyGrammars:
+    """For the engine's process, which reads the tokenizer only if a job has a grammar."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self._folder, self._vocab_size = folder, vocab_size
+        self._loading = threading.Lock()
+        self._grammars: Grammars | None = None
+        threading.stack_size(STACK_BYTES)  # of the threads that start from now on
+
+    def start(self, spec: GrammarSpec, tokens: Iterable[int]) -> Grammar:
+        with self._loading:
+            if self._grammars is None:
+                vocabulary = Vocabulary(self._folder / "tokenizer.json", self._vocab_size)
+                self._grammars = Grammars(vocabulary, _eos_tokens(self._folder, vocabulary, self._vocab_size))
+        return self._grammars.start(spec, tokens)
+
+
+def _tokenizer_config(folder: Path) -> dict[str, Any]:
+    return _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+
+
+def _eos_tokens(folder: Path, vocabulary: Vocabulary | None, vocab_size: int) -> frozenset[int]:
+    tokens = []
+    for name in ("config.json", "generation_config.json"):
+        tokens += _listed(_read(folder / name).get("eos_token_id"))
+    if vocabulary:
+        tokens.append(vocabulary.token_id(_named_tokens(_tokenizer_config(folder)).get("eos_token", "")))
+    return frozenset(token for token in tokens if isinstance(token, int) and 0 <= token < vocab_size)
 
 
 def _read(file: Path) -> dict[str, Any]:

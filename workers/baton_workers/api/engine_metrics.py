@@ -3,6 +3,7 @@
 from prometheus_client import Counter, Gauge, Histogram
 
 from baton_protocol.cluster import CacheInfo
+from baton_workers.engine.messages import Update
 
 running = Gauge("baton:num_requests_running", "Sequences in the running batch")
 waiting = Gauge("baton:num_requests_waiting", "Sequences that wait for pages or for a place in the batch")
@@ -16,6 +17,14 @@ handoff_seconds = Histogram(
     "From the first token on the prefill worker to the sequence's first step here",
     buckets=(0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
 )
+
+
+def observe_update(update: Update) -> None:
+    preemptions.inc(update.preemptions)
+    prefix_queries.inc(update.prefix_queries)
+    prefix_hits.inc(update.prefix_hits)
+    for seconds in update.handoff_seconds:
+        handoff_seconds.observe(seconds)
 
 
 def observe_cache(info: CacheInfo) -> None:

@@ -5,26 +5,29 @@ has changed hands.
 """
 
 import asyncio
-import base64
 import itertools
 import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar
 
 from baton_protocol.cluster import differences
 from baton_runtime.settings import CacheSettings
 from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.cache.ledger import Ledger
-from baton_workers.cache.memory import Block, Offer, Region
+from baton_workers.cache.memory import CacheHandle, Copy, Region
+from baton_workers.cache.messages import Adopt, Describe, Hold, NixlMetadata, Release, Request
+from baton_workers.cache.pools import Pages
 from baton_workers.cache.ticket import Ticket
-from baton_workers.cache.transport import MappedTransport, NixlAgent, NixlTransport, Transport
+from baton_workers.cache.transfer.transport import MappedTransport, NixlAgent, NixlTransport, Transport
 
 ANSWER_SECONDS = 10.0
 PULL_SECONDS = 60.0  # for room here and for the copy; after that, recomputing is the better bet
 RETRY_SECONDS = 0.01
 PULLER = "pull"  # the owner of pages while they are being filled
+
+R = TypeVar("R")
 
 
 class Peer:
@@ -37,34 +40,34 @@ class Peer:
         self._transport = self._thread.submit(self._open, puller)
 
     def _connect(self, address: str, puller: "Puller") -> None:
-        ours = puller.offer
+        ours = puller.handle
         self.client = CacheClient(address, puller.settings.cluster_secret, f"{ours.cache_id}-{uuid.uuid4()}")
         self.client.closed.add_done_callback(lambda _: self._close())
-        self.offer = Offer(**self.client.ask("offer").result(ANSWER_SECONDS))
-        if difference := differences(ours.shape.fingerprint, self.offer.shape.fingerprint):
+        self.handle = self.client.ask(Describe()).result(ANSWER_SECONDS)
+        if difference := differences(ours.geometry.fingerprint, self.handle.geometry.fingerprint):
             raise CacheError(f"its {difference}")
 
     def _open(self, puller: "Puller") -> Transport:
         try:
             self._connected.result()
-            same_host = self.offer.machine == puller.offer.machine
+            same_host = self.handle.machine == puller.handle.machine
             if puller.settings.transport == "mapped" or (puller.settings.transport == "auto" and same_host):
-                return MappedTransport(puller.regions, self.offer)
-            metadata = self.client.ask("nixl_metadata")
-            return NixlTransport(puller.nixl(), self.offer, base64.b64decode(metadata.result(PULL_SECONDS)))
+                return MappedTransport(puller.regions, self.handle)
+            metadata = self.client.ask(NixlMetadata())
+            return NixlTransport(puller.nixl(), self.handle, metadata.result(PULL_SECONDS))
         except Exception:
             self.lost = True
             if hasattr(self, "client"):
                 self.client.close()
             raise
 
-    def _read(self, blocks: list[Block]) -> None:
+    def _read(self, copies: list[Copy]) -> None:
         transport = self._transport.result()
         if self.lost:
             raise ConnectionError("the cache closed the connection")
-        if blocks:
+        if copies:
             try:
-                transport.read(blocks)
+                transport.read(copies)
             except Exception:
                 self.client.close()
                 raise
@@ -77,16 +80,16 @@ class Peer:
         """Does not wait for the transport, which may take longer to open than a lease lasts."""
         await asyncio.shield(asyncio.wrap_future(self._connected))
 
-    async def ask(self, operation: str, *arguments: Any) -> Any:
+    async def ask(self, request: Request[R]) -> R:
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self.client.ask(operation, *arguments)), ANSWER_SECONDS)
+            return await asyncio.wait_for(asyncio.wrap_future(self.client.ask(request)), ANSWER_SECONDS)
         except TimeoutError:
             self.client.close()  # the next pull connects afresh
             raise
 
-    async def read(self, blocks: list[Block], on_end: Callable[[], None]) -> None:
+    async def read(self, copies: list[Copy], on_end: Callable[[], None]) -> None:
         """`on_end` runs once the copy can write no more, which may be long after a cancelled caller has left."""
-        copy = asyncio.wrap_future(self._thread.submit(self._read, blocks))
+        copy = asyncio.wrap_future(self._thread.submit(self._read, copies))
         try:
             await asyncio.shield(copy)
         finally:
@@ -94,8 +97,8 @@ class Peer:
 
 
 class Puller:
-    def __init__(self, settings: CacheSettings, offer: Offer, regions: list[Region], ledger: Ledger) -> None:
-        self.settings, self.offer, self.regions, self._ledger = settings, offer, regions, ledger
+    def __init__(self, settings: CacheSettings, handle: CacheHandle, regions: list[Region], ledger: Ledger) -> None:
+        self.settings, self.handle, self.regions, self._ledger = settings, handle, regions, ledger
         self.bytes_pulled = 0
         self._peers: dict[str, Peer] = {}
         self._holds = itertools.count()
@@ -106,10 +109,10 @@ class Puller:
     def nixl(self) -> NixlAgent:
         """The first call takes seconds, so it must not be made on the event loop."""
         with self._nixl_lock:
-            self._nixl = self._nixl or NixlAgent(self.offer.cache_id, self.regions)
+            self._nixl = self._nixl or NixlAgent(self.handle.cache_id, self.regions)
             return self._nixl
 
-    async def pull(self, ticket: Ticket, digest: str, owner: str, owners_hold: int) -> list[int] | None:
+    async def pull(self, ticket: Ticket, digest: str, owner: str, owners_hold: int) -> Pages | None:
         """Give `owner` a hold on a copy of the ticket's pages. None if the lease is stale."""
         if ticket.address not in self._peers or self._peers[ticket.address].lost:
             self._peers[ticket.address] = Peer(ticket.address, self)
@@ -117,24 +120,35 @@ class Puller:
         await peer.connected()
         try:
             async with asyncio.timeout(PULL_SECONDS):
-                if not (adopted := await peer.ask("adopt", hold, ticket.lease, digest)):
+                original = await peer.ask(Adopt(hold, ticket.lease, digest))
+                if original is None:
                     return None
-                pages, matched = await self._room(hold, adopted["keys"], len(adopted["pages"]))
+                found = await self._room(hold, original)
+                pages = ledger.holds[PULLER, hold].pages
+                copies = self._copies(pages, found, peer, original)
                 # A second reference, so that the pages outlast the copy whatever becomes of the request.
-                pinned = ledger.allocator.acquire(pages, len(pages))
-                blocks = self.offer.shape.blocks(pages[matched:], peer.offer.shape, adopted["pages"][matched:])
-                await peer.read(blocks, on_end=lambda: ledger.allocator.release(pinned))
-                await peer.ask("release", hold)  # the answer proves that the pages were ours throughout the copy
-            self.bytes_pulled += sum(block.size for block in blocks) * len(self.regions)
-            ledger.publish(PULLER, hold, adopted["keys"][matched:])
+                pinned = ledger.store.pin(pages)
+                await peer.read(copies, on_end=lambda: ledger.store.release(pinned))
+                await peer.ask(Release(hold))  # the answer proves that the pages were ours throughout the copy
+            self.bytes_pulled += sum(copy.size for copy in copies) * len(self.regions)
+            ledger.publish(PULLER, hold, original.keys)
             ledger.holds[owner, owners_hold] = ledger.holds.pop((PULLER, hold))
             return pages
         finally:
-            peer.client.tell("release", hold)
+            peer.client.tell(Release(hold))
             ledger.release(PULLER, hold)
 
-    async def _room(self, hold: int, keys: list[str], count: int) -> tuple[list[int], int]:
+    async def _room(self, hold: int, original: Hold) -> list[int]:
         async with self._line:
-            while not (room := self._ledger.admit(PULLER, hold, keys, count)):
+            while (found := self._ledger.admit_copy(PULLER, hold, original)) is None:
                 await asyncio.sleep(RETRY_SECONDS)
-        return room
+        return found
+
+    def _copies(self, pages: Pages, found: list[int], peer: Peer, original: Hold) -> list[Copy]:
+        """For the pages of each pool that follow those `found` here."""
+        copies = []
+        for pool, (ours, theirs, skipped) in enumerate(zip(pages, original.pages, found, strict=True)):
+            copies += self.handle.geometry.copies(
+                pool, ours.pages[skipped:], peer.handle.geometry, theirs.pages[skipped:]
+            )
+        return copies

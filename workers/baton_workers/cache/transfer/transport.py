@@ -3,15 +3,15 @@
 import time
 from typing import Protocol
 
-from baton_workers.cache.memory import CPU, Block, Offer, Region
+from baton_workers.cache.memory import CPU, CacheHandle, Copy, Region
 
 POLL_SECONDS = 0.0005
 IDLE_MICROSECONDS = 10_000  # traffic ends the pause at once
 
 
 class Transport(Protocol):
-    def read(self, blocks: list[Block]) -> None:
-        """Fill the blocks in every replica. Once this returns or raises, nothing more will be written."""
+    def read(self, copies: list[Copy]) -> None:
+        """Make the copies in every replica. Once this returns or raises, nothing more will be written."""
 
     def close(self) -> None: ...
 
@@ -19,15 +19,15 @@ class Transport(Protocol):
 class MappedTransport:
     """On one host: attach the peer's memory, and copy."""
 
-    def __init__(self, regions: list[Region], peer: Offer) -> None:
+    def __init__(self, regions: list[Region], peer: CacheHandle) -> None:
         self._pairs = [
-            (ours, Region(ours.device, peer.shape.size, peer.handles[index % len(peer.handles)]))
+            (ours, Region(ours.device, peer.geometry.size, peer.region_names[index % len(peer.region_names)]))
             for index, ours in enumerate(regions)
         ]
 
-    def read(self, blocks: list[Block]) -> None:
+    def read(self, copies: list[Copy]) -> None:
         for ours, theirs in self._pairs:
-            ours.copy_from(theirs, blocks)
+            ours.copy_from(theirs, copies)
 
     def close(self) -> None:
         for _, theirs in self._pairs:
@@ -59,17 +59,17 @@ class NixlAgent:
 class NixlTransport:
     """Between hosts: a NIXL READ."""
 
-    def __init__(self, local: NixlAgent, peer: Offer, metadata: bytes) -> None:
+    def __init__(self, local: NixlAgent, peer: CacheHandle, metadata: bytes) -> None:
         self._local, self._peer = local, peer
         self._name = local.agent.add_remote_agent(metadata)
 
-    def read(self, blocks: list[Block]) -> None:
+    def read(self, copies: list[Copy]) -> None:
         agent, kind = self._local.agent, self._local.kind
         for index, ours in enumerate(self._local.regions):
-            replica = index % len(self._peer.addresses)
-            address, device = self._peer.addresses[replica], max(self._peer.shape.devices[replica], 0)
-            targets = [(ours.address + block.target, block.size, max(ours.device, 0)) for block in blocks]
-            sources = [(address + block.source, block.size, device) for block in blocks]
+            replica = index % len(self._peer.region_addresses)
+            address, device = self._peer.region_addresses[replica], max(self._peer.geometry.devices[replica], 0)
+            targets = [(ours.address + copy.target, copy.size, max(ours.device, 0)) for copy in copies]
+            sources = [(address + copy.source, copy.size, device) for copy in copies]
             transfer = agent.initialize_xfer(
                 "READ", agent.get_xfer_descs(targets, kind), agent.get_xfer_descs(sources, kind), self._name
             )

@@ -2,10 +2,10 @@
 
 import importlib
 import logging
-import os
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -18,32 +18,33 @@ from baton_runtime.errors import StartupError
 from baton_runtime.settings import WorkerSettings
 from baton_workers.cache import memory
 from baton_workers.cache.client import CacheClient, CacheError
-from baton_workers.engine import sizing
-from baton_workers.engine.paging import Paging
-from baton_workers.engine.runner import ModelRunner
+from baton_workers.cache.pools import Pool, block_tokens
 from baton_workers.models.families import read_family
-from baton_workers.models.interface import LoadOptions, Placement
+from baton_workers.models.interface import Family, LoadOptions, Model, Placement
 from baton_workers.models.loading import checkpoint
 from baton_workers.parallel.groups import Groups
+from baton_workers.runner import sizing
+from baton_workers.runner.runner import ModelRunner
+from baton_workers.runner.tables import PageTables
+from baton_workers.runner.warm_up import warm_up
 
 log = logging.getLogger(__name__)
 
 CACHE_WAIT_SECONDS = 60
 TRITON_RELEASE = "3.6"  # Gluon is experimental, and 3.7 already lacks a word that the kernels use
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
+OUR_BACKENDS = ("auto", "baton")
 
 
 class Rank(NamedTuple):
     runner: ModelRunner
+    family: Family
+    placement: Placement
+    model: Model
     cache: CacheClient
     sizes: sizing.Sizes
-    fingerprint: Fingerprint
-
-
-def die(reason: str, code: int = 1) -> NoReturn:
-    """A worker that has lost a part cannot be mended. Its requests move elsewhere, and its pages go back."""
-    log.error("stopping: %s", reason)
-    os._exit(code)
+    geometry: memory.Geometry
+    region: memory.Region  # the runner's tensors do not keep the mapping alive
 
 
 def rank_devices(settings: WorkerSettings) -> list[int]:
@@ -59,6 +60,15 @@ def rank_devices(settings: WorkerSettings) -> list[int]:
     return gpus
 
 
+def use_device(settings: WorkerSettings, rank: int) -> list[int]:
+    """Make this rank's device the thread's own. Returns every rank's."""
+    devices = rank_devices(settings)
+    if devices[rank] != memory.CPU:
+        require_triton()
+        torch.cuda.set_device(devices[rank])
+    return devices
+
+
 def require_triton() -> None:
     try:
         found = importlib.import_module("triton").__version__
@@ -71,29 +81,24 @@ def require_triton() -> None:
         )
 
 
-def build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Rank:
-    """`owner` names the worker to its cache, and is the same on every rank."""
+def build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on_lost: Callable[[], object]) -> Rank:
+    """`owner` names the worker to its cache, and is the same on every rank. `on_lost` is called if the cache goes."""
     lifetime.keep_freed_memory()
     try:
-        return _build(settings, folder, rank, owner)
+        return _build(settings, folder, groups, owner, on_lost)
     except UnsupportedError as error:
         raise StartupError(str(error)) from None
     except torch.OutOfMemoryError:
         raise StartupError("the GPU ran out of memory while loading: free it, or lower --num-pages") from None
 
 
-def _build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Rank:
+def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on_lost: Callable[[], object]) -> Rank:
     devices = rank_devices(settings)
-    on_gpu = devices[rank] != memory.CPU
-    if on_gpu:
-        require_triton()
-    device = torch.device("cuda", devices[rank]) if on_gpu else torch.device("cpu")
-    dtype = getattr(torch, settings.dtype) if settings.dtype != "auto" else torch.bfloat16 if on_gpu else torch.float32
-    family, groups = read_family(folder), Groups.tensor_parallel(rank, len(devices))
-    placement = Placement(device, dtype, settings.kv_cache_dtype, settings.kv_cache_scale, groups)
+    own = devices[groups.tensor.rank]
+    placement = _placement(settings, own, groups)
+    device, budget = placement.device, sizing.CPU if own == memory.CPU else sizing.GPU
+    family = read_family(folder)
     pools = family.pools(placement)
-    page_bytes = (pools[0].page_bytes, sum(pool.page_bytes for pool in pools[1:]))
-    row_bytes = (pools[0].row_bytes, sum(pool.row_bytes for pool in pools[1:]))
 
     def limits(sizes: sizing.Sizes) -> Limits:
         return Limits(sizes.tokens, sizes.sequences, sizes.context, int(settings.indexer_logits_mb * 2**20))
@@ -101,17 +106,15 @@ def _build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Ran
     def step_bytes(sizes: sizing.Sizes) -> int:
         return family.step_bytes(placement, limits(sizes))
 
-    weights = family.weight_bytes(placement)
-    costs = sizing.Costs(family.vocab_size, family.max_positions, weights, sum(page_bytes), step_bytes)
-    budget = sizing.GPU if on_gpu else sizing.CPU
-    sizes = sizing.plan(settings, costs, _memory(device), max(map(devices.count, devices)), budget)
-
-    fingerprint = _fingerprint(settings, folder, placement, row_bytes)
-    wanted = memory.Shape(fingerprint=fingerprint, pages=sizes.pages, page_bytes=page_bytes, devices=sorted({*devices}))
-    cache, offer = _join(settings, owner, wanted)
-    sizes = sizing.fit_context(settings, sizes, offer.shape.pages)
+    costs = sizing.Costs(family.vocab_size, family.max_positions, family.weight_bytes(placement), pools, step_bytes)
+    sizes, pool_pages = sizing.plan(settings, costs, _memory(device), max(map(devices.count, devices)), budget)
+    wanted = memory.Geometry(_fingerprint(settings, folder, placement, pools), pools, pool_pages, sorted({*devices}))
+    cache, handle = _join(settings, owner, wanted)
+    cache.closed.add_done_callback(lambda _: on_lost())
+    geometry = handle.geometry
+    sizes = sizing.fit_context(settings, sizes, geometry.blocks, block_tokens(pools))
     try:
-        region = memory.Region(devices[rank], offer.shape.size, offer.handles[wanted.devices.index(devices[rank])])
+        region = memory.Region(own, geometry.size, handle.region_names[geometry.devices.index(own)])
     except OSError as error:
         raise StartupError(f"cannot map the pages of the cache at {settings.cache}: {error}") from None
 
@@ -119,14 +122,28 @@ def _build(settings: WorkerSettings, folder: Path, rank: int, owner: str) -> Ran
     options = LoadOptions(placement, limits(sizes), workspace, settings.decode_backend, settings.prefill_backend)
     model = family.load(None if settings.load_format == "dummy" else folder, options)
     workspace.lock()
-    runner = ModelRunner(model, Paging(region, offer.shape, pools, sizes), sizes)
-    if on_gpu:
+    tables = PageTables(pools, _pool_memory(region, geometry), sizes.sequences + 1, sizes.context)
+    runner = ModelRunner(model, tables, sizes, device)
+    prompt_tokens = 0
+    if device.type == "cuda":
         log.info("compiling kernels")
-    runner.warm_up()
-    # The torch twins wait for the device, and so does gloo, which joins ranks that share a GPU.
-    if on_gpu and settings.role != "prefill" and settings.decode_backend != "torch" and len({*devices}) == len(devices):
-        runner.capture_graphs()
-    return Rank(runner, cache, sizes, fingerprint)
+        # The torch twins wait for the device, and so does gloo, which joins ranks that share a GPU.
+        if settings.decode_backend != "torch" and len({*devices}) == len(devices):
+            # A graph attends with the decode back end, which must not stand in for a library that was asked for.
+            if settings.decode_backend in OUR_BACKENDS and settings.prefill_backend in OUR_BACKENDS:
+                prompt_tokens = min(budget.graph_tokens, sizes.tokens)
+            runner.capture_graphs(prompt_tokens)
+    warm_up(runner, geometry, sizes, prompt_tokens)
+    return Rank(runner, family, placement, model, cache, sizes, geometry, region)
+
+
+def _placement(settings: WorkerSettings, gpu: int, groups: Groups) -> Placement:
+    if gpu == memory.CPU:
+        device, usual_dtype = torch.device("cpu"), torch.float32
+    else:
+        device, usual_dtype = torch.device("cuda", gpu), torch.bfloat16
+    dtype = usual_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    return Placement(device, dtype, settings.kv_cache_dtype, settings.kv_cache_scale, groups)
 
 
 def _memory(device: torch.device) -> int:
@@ -138,25 +155,32 @@ def _memory(device: torch.device) -> int:
     return min(total, int(limit)) if limit.isdigit() else total
 
 
-def _fingerprint(
-    settings: WorkerSettings, folder: Path, placement: Placement, row_bytes: tuple[int, int]
-) -> Fingerprint:
+def _pool_memory(region: memory.Region, geometry: memory.Geometry) -> list[torch.Tensor]:
+    if region.device == memory.CPU:
+        whole = torch.frombuffer(region.buffer, dtype=torch.uint8)
+    else:
+        whole = torch.as_tensor(region, device=torch.device("cuda", region.device))
+    return [whole[geometry.offset(pool) :][: geometry.pool_bytes(pool)] for pool in range(len(geometry.pools))]
+
+
+def _fingerprint(settings: WorkerSettings, folder: Path, placement: Placement, pools: tuple[Pool, ...]) -> Fingerprint:
     scale = f" scaled by {placement.cache_scale}" if placement.cache_kind == "fp8-plain" else ""
+    row_bytes = " + ".join(str(pool.row_bytes) for pool in pools)
     return {
         "protocol version": str(PROTOCOL_VERSION),
         "model": checkpoint.identity(folder) + (" with dummy weights" if settings.load_format == "dummy" else ""),
         "dtype": str(placement.dtype).removeprefix("torch."),
-        "cache layout": f"{placement.cache_kind}{scale} ({row_bytes[0]} + {row_bytes[1]} bytes a row)",
+        "cache layout": f"{placement.cache_kind}{scale} ({row_bytes} bytes a row)",
         "device": placement.device.type,
     }
 
 
-def _join(settings: WorkerSettings, owner: str, wanted: memory.Shape) -> tuple[CacheClient, memory.Offer]:
+def _join(settings: WorkerSettings, owner: str, wanted: memory.Geometry) -> tuple[CacheClient, memory.CacheHandle]:
     address, deadline = settings.cache or "", time.monotonic() + CACHE_WAIT_SECONDS
     while True:
         try:
             cache = CacheClient(address, settings.cluster_secret, owner)
-            offer = cache.join(wanted)
+            handle = cache.join(wanted)
             break
         except CacheError as error:
             raise StartupError(f"the cache at {address} refused this worker: {error}") from None
@@ -164,9 +188,8 @@ def _join(settings: WorkerSettings, owner: str, wanted: memory.Shape) -> tuple[C
             raise StartupError(f"--cache {address!r} is not HOST:PORT") from None
         except OSError as error:
             if time.monotonic() > deadline:
-                die(f"no cache answers at {address}: {error}")
+                lifetime.die(f"no cache answers at {address}: {error}")
             time.sleep(0.05)
-    if offer.machine != memory.machine():
+    if handle.machine != memory.machine():
         raise StartupError(f"the cache at {address} must share this worker's host and its PID namespace")
-    cache.closed.add_done_callback(lambda _: die("the cache has gone"))
-    return cache, offer
+    return cache, handle

@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import pytest
+
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import WorkerSettings
+from baton_workers.cache.pools import Pool, Tail
+from baton_workers.runner.sizing import GIB, GPU, Costs, fit_context, plan
+
+POOL = Pool("rows", layers=(0, 1, 2), row_bytes=1 << 14, page_rows=64)
+COSTS = Costs(vocabulary=1000, max_positions=160_000, weights=30 * GIB, pools=[POOL], step=lambda s: s.tokens << 18)
+
+
+def sizes(**flags):
+    settings = WorkerSettings(cluster_secret="x", **flags)
+    planned, _ = plan(settings, COSTS, 80 * GIB, 1, GPU)
+    return fit_context(settings, planned, planned.pages, POOL.page_tokens)
+
+
+def test_workers_that_share_a_device_agree_on_pages_that_fit_beside_all_their_weights():
+    prefill, decode = (sizes(role=role, workers_per_device=2) for role in ("prefill", "decode"))
+    assert prefill.pages == decode.pages
+    assert prefill.tokens > decode.tokens
+    assert 5 * GIB < prefill.pages * POOL.page_bytes < 80 * GIB - 2 * (COSTS.weights + COSTS.step(prefill))
+
+
+def test_the_default_context_shrinks_to_the_cache():
+    assert (sizes().context, sizes(num_pages=10).context) == (160_000, 640)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"workers_per_device": 3}, "does not fit: 3 x 30.0 GiB of weights"),
+        ({"num_pages": 10**6}, "--num-pages 1000000 does not fit"),
+        ({"max_model_len": 160_001}, "more than the model's 160000"),
+        ({"max_model_len": 641, "num_pages": 10}, "needs 11 pages, and the cache has 10"),
+    ],
+)
+def test_what_cannot_fit_stops_the_start(flags, message):
+    with pytest.raises(StartupError, match=message):
+        sizes(**flags)
+
+
+def test_pools_that_keep_every_token_grow_with_the_cache_and_a_tail_with_the_batch():
+    entries = Pool("entries", (0,), row_bytes=584, page_rows=64, row_tokens=4)
+    window = Pool("window", (0,), row_bytes=584, page_rows=64, kept=Tail(reach=127))
+    costs = replace(COSTS, pools=[POOL, entries, window])
+
+    def pages(**flags):
+        return plan(WorkerSettings(cluster_secret="x", **flags), costs, 80 * GIB, 1, GPU)[1]
+
+    small, large, wide = pages(num_pages=10), pages(num_pages=20), pages(num_pages=10, max_num_seqs=256)
+    assert (small[:2], large[:2], wide[:2]) == ((40, 10), (80, 20), (40, 10))
+    assert 128 * 3 + 8192 // 64 <= small[2] == large[2] < wide[2]

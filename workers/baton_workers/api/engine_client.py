@@ -1,0 +1,146 @@
+"""The front end's side of the channel to the engine's process. All of it lives on the event loop."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton_protocol.cluster import CacheInfo
+from baton_protocol.errors import ApiError
+from baton_runtime import logs
+from baton_runtime.channel import decoder, frame, read_frame
+from baton_runtime.settings import WorkerSettings
+from baton_workers.api import engine_metrics
+from baton_workers.cache.client import CacheClient
+from baton_workers.cache.keys import block_keys
+from baton_workers.cache.messages import Match, Renew, Report
+from baton_workers.engine.interface import Job, Load, Output
+from baton_workers.engine.messages import Abort, Command, EndLeases, Submit, Update
+from baton_workers.parallel.ranks import Ready
+
+RENEW_SECONDS = 0.25
+
+
+class Submission:
+    """A `Generation`."""
+
+    def __init__(self, engine: "EngineClient", first: int, jobs: Sequence[Job]) -> None:
+        self._engine, self._first = engine, first
+        self._outputs: list[Output] = []
+        self._error: ApiError | None = None
+        self._changed = asyncio.Event()
+        self._live = set(range(len(jobs)))
+        self.leasing = {job.request_id for job in jobs if job.hand_off}
+
+    async def outputs(self) -> list[Output]:
+        while self._live and not self._outputs:
+            self._changed.clear()
+            await self._changed.wait()
+        if self._error:
+            raise self._error
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def stop(self, choice: int) -> None:
+        self._abort({choice})
+
+    def close(self) -> None:
+        self._abort(self._live | {output.choice for output in self._outputs})
+
+    def fail(self, error: ApiError) -> None:
+        self._error = error
+        self.close()
+
+    def receive(self, output: Output) -> None:
+        self._outputs.append(output)
+        self._changed.set()
+        if output.finish:
+            self._forget(output.choice)
+
+    def _abort(self, choices: set[int]) -> None:
+        self._outputs = [output for output in self._outputs if output.choice not in choices]
+        for choice in choices:
+            self._engine.send(Abort(self._first + choice))
+            if choice in self._live:
+                self._forget(choice)
+
+    def _forget(self, choice: int) -> None:
+        self._live.remove(choice)
+        del self._engine.live[self._first + choice]
+        self._changed.set()
+
+
+class EngineClient:
+    """An `Engine`. It asks the cache itself for what must not wait for a step: reports, matches and renewals."""
+
+    def __init__(self, connection: socket.socket, ready: Ready, cache: CacheClient, settings: WorkerSettings) -> None:
+        self.vocab_size, self.max_model_len, self.max_running = ready.vocab_size, ready.context, ready.sequences
+        self.backends, self.fingerprint = ready.backends, ready.fingerprint
+        self._connection, self._cache, self._block_tokens = connection, cache, ready.block_tokens
+        self._capacity, self._stuck_seconds = ready.sequences + settings.max_queued, settings.stuck_seconds
+        self.live: dict[int, Submission] = {}  # by the numbers of the jobs that have not ended
+        self._next_number = 0
+        self._running, self._last_update = 0, time.monotonic()
+        engine_metrics.running.set_function(lambda: self.load().running)
+        engine_metrics.waiting.set_function(lambda: self.load().waiting)
+
+    async def connect(self) -> None:
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._connection)
+        self._tasks = [asyncio.create_task(self._read_updates(reader)), asyncio.create_task(self._renew_leases())]
+
+    def send(self, command: Command) -> None:
+        if not self._writer.is_closing():  # else the engine has died, and this process is about to
+            self._writer.write(frame(command))
+
+    def submit(self, jobs: Sequence[Job]) -> Submission:
+        if self.live and len(self.live) + len(jobs) > self._capacity:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
+        first = self._next_number
+        self._next_number += len(jobs)
+        self.send(Submit(first, list(jobs), logs.request_id.get()))
+        submission = Submission(self, first, jobs)
+        self.live.update(dict.fromkeys(range(first, self._next_number), submission))
+        return submission
+
+    def release(self, request_id: str) -> None:
+        for submission in set(self.live.values()):
+            if request_id in submission.leasing:
+                submission.fail(ApiError(409, "The request was released."))
+        self.send(EndLeases(request_id))  # behind the aborts, so that no lease can be made after it
+
+    async def cached_tokens(self, prompt: NDArray[np.int32], cache_salt: str) -> int:
+        keys = block_keys(cache_salt, prompt[:-1], self._block_tokens)
+        return self._block_tokens * await asyncio.wrap_future(self._cache.ask(Match(keys)))
+
+    async def cache_info(self) -> CacheInfo:
+        info = CacheInfo.model_validate(await asyncio.wrap_future(self._cache.ask(Report())))
+        engine_metrics.observe_cache(info)
+        return info
+
+    def load(self) -> Load:
+        stuck = time.monotonic() - self._last_update > self._stuck_seconds
+        return Load(self._running, max(len(self.live) - self._running, 0), stuck)
+
+    async def _read_updates(self, reader: asyncio.StreamReader) -> None:
+        """If this fails or the engine falls silent, the worker reports itself stuck."""
+        updates = decoder(Update)
+        while True:
+            update: Update = updates.decode(await read_frame(reader))
+            self._running, self._last_update = update.running, time.monotonic()
+            engine_metrics.observe_update(update)
+            for number, output in update.outputs:
+                if submission := self.live.get(number):
+                    submission.receive(output)
+            for failure in update.failures:
+                if submission := self.live.get(failure.number):
+                    submission.fail(failure.error())
+
+    async def _renew_leases(self) -> None:
+        """The leases of a request's first choices must last while its other choices are computed."""
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            if request_ids := {name for submission in self.live.values() for name in submission.leasing}:
+                self._cache.tell(Renew(request_ids))

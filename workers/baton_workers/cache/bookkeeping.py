@@ -1,0 +1,32 @@
+"""The requests that a ledger answers by itself, with no memory, socket or other cache involved."""
+
+from baton_workers.cache import messages
+from baton_workers.cache.ledger import Ledger
+
+
+def answer(ledger: Ledger, owner: str, request: messages.Request) -> object:
+    match request:
+        case messages.Admit(hold, keys, tokens):
+            return ledger.admit(owner, hold, keys, tokens)
+        case messages.Grow(wanted):
+            return ledger.grow(owner, wanted)
+        case messages.Match(keys):
+            return ledger.store.hit(keys)
+        case messages.Adopt(hold, lease, digest):
+            return ledger.adopt(owner, hold, lease, digest)
+        case messages.Advance(hold, tokens, keys):
+            ledger.publish(owner, hold, keys)
+            ledger.trim(owner, hold, tokens)
+        case messages.Release(hold):
+            ledger.release(owner, hold)
+        case messages.MakeLease(hold, name, request_id, digest):
+            ledger.lease(owner, hold, name, request_id, digest)
+        case messages.Forfeit(hold):
+            ledger.forfeit(owner, hold)
+        case messages.Revoke(request_id):
+            ledger.revoke(request_id)
+        case messages.Renew(request_ids):
+            ledger.renew(request_ids)
+        case _:
+            raise TypeError(f"a ledger cannot answer {type(request).__name__}")
+    return None

@@ -1,0 +1,1 @@
+"""Copying a lease's pages from one cache to another."""

@@ -1,0 +1,82 @@
+"""The scheduler's dealings with the cache. Nothing else in a worker takes pages, gives them back or ends a lease."""
+
+import collections.abc
+from typing import Protocol, TypeVar
+
+from baton_workers.cache import messages
+from baton_workers.cache.keys import block_keys
+from baton_workers.cache.pools import Pages, Pool, block_tokens
+from baton_workers.engine.sequence import Sequence
+
+R = TypeVar("R")
+
+
+class Cache(Protocol):
+    def call(self, request: messages.Request[R]) -> R: ...
+
+    def tell(self, request: messages.Request[None]) -> None: ...
+
+    def lease(self, hold: int, request_id: str, digest: str) -> str: ...
+
+
+class Holds:
+    def __init__(self, cache: Cache, pools: collections.abc.Sequence[Pool]) -> None:
+        self._cache, self._pools = cache, pools
+        self.block_tokens = block_tokens(pools)
+        self._smallest_page = min(pool.page_tokens for pool in pools)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Find pages for its known tokens, and start it after those that they hold already."""
+        keys = block_keys(sequence.job.cache_salt, sequence.tokens[: sequence.reusable], self.block_tokens)
+        admission = self._cache.call(messages.Admit(sequence.number, keys, sequence.known))
+        if admission is not None:
+            self._start(sequence, admission.pages, admission.cached_tokens)
+        return admission is not None
+
+    def adopt(self, sequence: Sequence, adoption: messages.Adoption) -> None:
+        sequence.lease_issued, sequence.cached_tokens = adoption.issued, 0
+        self._start(sequence, adoption.pages, len(sequence.job.prompt))
+
+    def grow(self, wanted: list[tuple[Sequence, int]]) -> bool:
+        """Give each sequence room for so many tokens, in one round trip at most. False if the pages ran out."""
+        short = [(sequence, tokens) for sequence, tokens in wanted if tokens > sequence.room]
+        if not short:
+            return True
+        additions = self._cache.call(messages.Grow([(sequence.number, tokens) for sequence, tokens in short]))
+        for (sequence, _), pages in zip(short, additions, strict=False):
+            self._add(sequence, pages)
+        return len(additions) == len(short)
+
+    def advance(self, sequence: Sequence, tokens: int) -> None:
+        """So many more of its rows are final."""
+        full_pages = sequence.verified // self._smallest_page
+        sequence.verified += tokens
+        if sequence.verified // self._smallest_page == full_pages:
+            return
+        keys = []
+        if sequence.verified - sequence.published >= self.block_tokens:
+            final, first_block = sequence.tokens[: sequence.verified], sequence.published // self.block_tokens
+            keys = block_keys(sequence.job.cache_salt, final, self.block_tokens, first_block)
+            sequence.published += len(keys) * self.block_tokens
+        self._cache.tell(messages.Advance(sequence.number, sequence.verified, keys))
+
+    def release(self, sequence: Sequence) -> None:
+        self._cache.tell(messages.Release(sequence.number))
+
+    def lease(self, sequence: Sequence) -> str:
+        return self._cache.lease(sequence.number, sequence.job.request_id, sequence.digest)
+
+    def end_lease(self, number: int) -> None:
+        self._cache.tell(messages.Forfeit(number))
+
+    def end_leases(self, request_id: str) -> None:
+        self._cache.tell(messages.Revoke(request_id))
+
+    def _start(self, sequence: Sequence, pages: Pages, tokens: int) -> None:
+        sequence.verified = sequence.reserved = tokens
+        sequence.published = tokens - tokens % self.block_tokens
+        self._add(sequence, pages)
+
+    def _add(self, sequence: Sequence, pages: Pages) -> None:
+        sequence.new_pages.append(pages)
+        sequence.room = min(run.places.stop * pool.page_tokens for pool, run in zip(self._pools, pages, strict=True))

@@ -1,0 +1,52 @@
+"""What a worker's front end and its engine say to each other. The front end numbers the jobs."""
+
+from msgspec import Struct
+
+from baton_protocol.errors import ApiError
+from baton_workers.engine.interface import Job, Output
+
+
+class Submit(Struct, tag=True):
+    first: int  # the number of `jobs[0]`; the others follow
+    jobs: list[Job]
+    log_id: str
+
+
+class Abort(Struct, tag=True):
+    """End a job. If it has been handed off already, end its lease."""
+
+    number: int
+
+
+class EndLeases(Struct, tag=True):
+    request_id: str
+
+
+Command = Submit | Abort | EndLeases
+
+
+class Failure(Struct):
+    number: int
+    status: int
+    message: str
+    param: str | None
+    code: str | None
+
+    @classmethod
+    def of(cls, number: int, error: ApiError) -> "Failure":
+        return cls(number, error.status, error.message, error.param, error.code)
+
+    def error(self) -> ApiError:
+        return ApiError(self.status, self.message, param=self.param, code=self.code)
+
+
+class Update(Struct, omit_defaults=True):
+    """What has happened since the last one. An engine whose loop turns sends several a second, with news or not."""
+
+    outputs: list[tuple[int, Output]] = []  # by the job's number
+    failures: list[Failure] = []
+    running: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0  # in tokens, as are the hits
+    prefix_hits: int = 0
+    handoff_seconds: list[float] = []

@@ -1,0 +1,105 @@
+"""One rank of a worker: a process with the model on one device. Rank 0 is also the engine."""
+
+import contextlib
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from baton_runtime import flags, lifetime, logs
+from baton_runtime.channel import Channel
+from baton_runtime.errors import StartupError
+from baton_runtime.settings import WorkerSettings
+from baton_workers.cache.pools import block_tokens
+from baton_workers.engine.holds import Holds
+from baton_workers.engine.inbox import Inbox
+from baton_workers.engine.loop import EngineLoop
+from baton_workers.engine.messages import Command
+from baton_workers.engine.scheduler import Scheduler
+from baton_workers.engine.step import Runner
+from baton_workers.models.loading import checkpoint
+from baton_workers.parallel import lockstep
+from baton_workers.parallel.ranks import Assignment, Ready, Refused
+from baton_workers.runner import startup
+from baton_workers.text.model_text import LazyGrammars
+
+log = logging.getLogger(__name__)
+
+GIL_SLICE_SECONDS = 0.0005  # the longest that the engine and the reader of its commands keep each other waiting
+
+
+def main() -> None:
+    settings = flags.parse(WorkerSettings)
+    front_end: Channel[Assignment] = Channel(socket.socket(fileno=sys.stdin.fileno()), Assignment)
+    assignment = front_end.receive()
+    logs.setup(f"{settings.role}.{assignment.rank}")
+    watcher = threading.Thread(target=_end_with, args=(front_end,), daemon=True)
+    watcher.start()
+    try:
+        devices = startup.use_device(settings, assignment.rank)
+        folder = checkpoint.fetch(settings.model, weights=settings.load_format != "dummy")
+        groups = lockstep.join_groups(assignment, devices)
+        rank = startup.build(settings, folder, groups, assignment.owner, lambda: lifetime.die("the cache has gone"))
+    except StartupError as error:
+        front_end.send(Refused(str(error)))
+        watcher.join()  # leaving first would make the other ranks fail with errors of their own
+        return
+    gc.freeze()  # or a full collection would walk torch's objects in the middle of a step
+    front_end.send(_describe(rank, folder))
+    channels = lockstep.step_channels(assignment)
+    try:
+        if assignment.job_socket is None:
+            lockstep.follow(rank.runner, channels[0])
+        else:
+            jobs: Channel[Command] = Channel(socket.socket(fileno=assignment.job_socket), Command)
+            _run_engine(rank, lockstep.Leader(rank.runner, channels), jobs, folder)
+    except Exception:
+        log.exception("a step failed")
+    os._exit(1)
+
+
+def _end_with(front_end: Channel[Assignment]) -> None:
+    with contextlib.suppress(EOFError):
+        front_end.receive()
+    os._exit(0)
+
+
+def _describe(rank: startup.Rank, folder: Path) -> Ready:
+    return Ready(
+        folder=str(folder),
+        vocab_size=rank.sizes.vocabulary,
+        context=rank.sizes.context,
+        sequences=rank.sizes.sequences,
+        block_tokens=block_tokens(rank.geometry.pools),
+        backends=rank.runner.backends,
+        fingerprint=rank.geometry.fingerprint,
+    )
+
+
+def _run_engine(rank: startup.Rank, runner: Runner, jobs: Channel[Command], folder: Path) -> None:
+    sizes = rank.sizes
+    log.info("%d pages, contexts of up to %d tokens, %d tokens a step", sizes.pages, sizes.context, sizes.tokens)
+    log.info("%s", "; ".join(f"{operation}: {backend}" for operation, backend in rank.runner.backends.items()))
+    scheduler = Scheduler(Holds(rank.cache, rank.geometry.pools), sizes.tokens, sizes.sequences, runner.width)
+    inbox = Inbox(scheduler, rank.cache, LazyGrammars(folder, sizes.vocabulary).start)
+    loop = EngineLoop(inbox, scheduler, runner, jobs.send)
+
+    def read_commands() -> None:
+        try:
+            for command in jobs:
+                inbox.receive(command)
+        except Exception:
+            log.exception("a command could not be read")
+            os._exit(1)
+
+    sys.setswitchinterval(GIL_SLICE_SECONDS)
+    threading.Thread(target=read_commands, name="commands", daemon=True).start()
+    while True:
+        loop.turn()
+
+
+if __name__ == "__main__":
+    flags.run_main(main)

@@ -1,0 +1,35 @@
+"""Steps that compile the kernels, and show the allocator the largest step, before a user waits for either."""
+
+import numpy as np
+
+from baton_workers.cache.memory import CPU, Geometry
+from baton_workers.cache.pools import PageRun
+from baton_workers.engine.interface import SamplingParams
+from baton_workers.engine.sequence import NO_TOKENS
+from baton_workers.engine.step import Chunk, Masks, NewRow, Runner, StepPlan
+from baton_workers.runner.sizing import Sizes
+
+COUNTS = (2048, 512, 128, 64, 32, 16, 2, 1)  # of tokens, among which the kernels change
+
+
+def warm_up(runner: Runner, geometry: Geometry, sizes: Sizes, captured_tokens: int) -> None:
+    """Steps of up to `captured_tokens` run in graphs, which were compiled as they were captured."""
+    if CPU in geometry.devices:
+        _run(runner, geometry, sizes, 0, 1)
+        return
+    largest = min(sizes.tokens, sizes.context)
+    for count in (largest, *(count for count in COUNTS if captured_tokens <= count < largest)):
+        count = min(count + (count == captured_tokens), largest)  # just too many for a graph
+        _run(runner, geometry, sizes, 0, count)
+        _run(runner, geometry, sizes, sizes.context - count, count)
+
+
+def _run(runner: Runner, geometry: Geometry, sizes: Sizes, start: int, count: int) -> None:
+    """A chunk of a sequence whose every page is the spare one at the end of its pool."""
+    pools = zip(geometry.pools, geometry.pages, strict=True)
+    pages = [PageRun(0, [spare] * pool.pages_for(sizes.context)) for pool, spare in pools]
+    sampling = SamplingParams(top_p=0.9, presence_penalty=1)
+    row = NewRow(0, start, sampling, 1, NO_TOKENS, NO_TOKENS, [], 0, constrained=True)
+    chunk = Chunk(0, start, np.arange(count, dtype=np.int32) % sizes.vocabulary, True, NO_TOKENS)
+    runner.launch(StepPlan([row], [(0, pages)], [], [chunk], start + count))
+    runner.draw(Masks({0: None}))()
