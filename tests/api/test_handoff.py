@@ -145,7 +145,7 @@ def test_an_answer_that_ends_on_the_prefill_worker_can_be_streamed(worker):
     worker.say("The")
     body = {"messages": HELLO, "max_tokens": 1, "stream_options": {"include_usage": True}}
     state = ChatCompletionStreamState()
-    for event in chunks.as_stream(worker.context_leg(body), ChatRequest(**body)):
+    for event in chunks.as_stream(worker.context_leg(body), ChatRequest(**body).stream_options):
         assert b"disaggregated_params" not in event
         state.handle_chunk(ChatCompletionChunk(**json.loads(event.removeprefix(b"data: "))))
     answer = state.current_completion_snapshot

@@ -113,6 +113,7 @@ def test_the_stop_reason_says_what_ended_the_answer(served):
     for fields, expected in [
         ({}, ("one two three", "end_turn", None)),
         ({"max_tokens": len(worker.encode("one"))}, ("one", "max_tokens", None)),
+        ({"stop_sequences": ["four", " th"]}, ("one two", "stop_sequence", " th")),
     ]:
         for message in both_ways(client, **PLAIN | fields):
             assert (message.content[0].text, message.stop_reason, message.stop_sequence) == expected

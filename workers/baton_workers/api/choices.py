@@ -64,6 +64,8 @@ class Choice(ABC):
         text = detokenizer.add(shown, last=self.finish is not None)
         chunk = self._chunk(text, token, logprob, offset)
         chunk["finish_reason"] = self.finish
+        if self._stops.stopped:
+            chunk["stop_reason"] = self._stops.stopped
         if rules.return_token_ids:
             chunk["token_ids"] = [] if token is None else [token]
         return Piece(token, chunk, self.reasoning_tokens - reasoned)

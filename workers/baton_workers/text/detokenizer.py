@@ -26,7 +26,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
         self._stops, self._keep_stop = [stop for stop in stops if stop], keep_stop
         self._held = ""  # may be the start of a stop string
-        self.stopped = False
+        self.stopped: str | None = None  # by which of them
 
     def add(self, text: str, *, last: bool = False, may_stop: bool = True) -> str:
         """The text that is now certain. `last` brings out all that was held back."""
@@ -40,6 +40,6 @@ class StopStrings:
                 self._held = text[end:]
                 return text[:end]
             if may_stop:
-                self._held, self.stopped = "", True
+                self._held, self.stopped = "", stop
                 return text[:end] + (stop if self._keep_stop else "")
             start = end + 1
