@@ -1,15 +1,13 @@
 """`baton serve` as a new user starts it: the default model over the fp8 cache."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
 
 from baton_runtime.settings import DEFAULT_MODEL
 from testkit.cluster import Cluster
-
-PROSE = Path("/usr/share/common-licenses/GPL-3")
+from tests.e2e.prose import needs_prose, question_about_a_planted_fact
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +35,8 @@ def test_a_seed_gives_the_same_story_alone_or_batched(ask):
     assert [story(0), story(5)] == [batched[0], batched[5]]
 
 
-@pytest.mark.skipif(not PROSE.exists(), reason="needs Debian's copy of the GPL for its filler")
+@needs_prose
 def test_the_indexer_finds_a_fact_far_beyond_top_k(ask):
-    text = PROSE.read_text()
-    fact, question = "The name of Maria's cat is Pumpernickel.", "What is the name of Maria's cat?"
-    answer = ask("\n\n".join([text[:1500], fact, text[1500:23200], question]), temperature=0, max_tokens=16)
+    answer = ask(question_about_a_planted_fact(), temperature=0, max_tokens=16)
     assert answer.usage.prompt_tokens > 4900
     assert "Pumpernickel" in answer.choices[0].message.content

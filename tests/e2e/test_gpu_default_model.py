@@ -1,0 +1,64 @@
+"""The default model's trained weights on a card: router, prefill and decode, the fp8 cache, and CUDA graphs."""
+
+from statistics import fmean
+
+import pytest
+
+from baton_runtime.settings import DEFAULT_MODEL
+from baton_workers.models.loading.checkpoint import fetch
+from testkit.checkpoints import reference_logits
+from testkit.cluster import Cluster
+from tests.e2e.answers import complete
+from tests.e2e.prose import PROSE, needs_prose, question_about_a_planted_fact
+
+pytestmark = [pytest.mark.gpu, needs_prose]
+
+PROMPT_TOKENS, ANSWER_TOKENS = 1500, 200  # within top-k, where transformers' dense attention is the same function
+MEAN_DISTANCE = 0.1  # between our log-probability of a token and that of transformers in float32
+
+
+@pytest.fixture(scope="module", params=["baton", "flashinfer"])
+def router(request):
+    if request.param == "flashinfer":
+        pytest.importorskip("flashinfer")
+    with Cluster() as cluster:
+        backends = ("--decode-backend", request.param, "--prefill-backend", "baton")
+        served = cluster.serve("--device", "cuda", "--num-pages", 512, "--max-num-seqs", 8, *backends)
+        (decode,) = served.workers("decode")
+        assert decode["backends"]["decode"] == request.param
+        assert "CUDA graphs" in decode["backends"]["decode_step"]
+        assert decode["fingerprint"]["cache layout"].startswith("fp8 ")
+        yield served
+        (cache,) = served.wait_idle()["caches"]
+        assert (cache["leases_refused"], served.metric("baton:retries_total")) == (0, 0)
+
+
+def ask(router, text, **fields):
+    messages = [{"role": "user", "content": text}]
+    return router.post("/v1/chat/completions", messages=messages, temperature=0, **fields).raise_for_status().json()
+
+
+def test_it_names_the_capital_of_france(router):
+    answer = ask(router, "What is the capital of France?", max_tokens=12)["choices"][0]["message"]["content"]
+    print(answer)
+    assert "Paris" in answer
+
+
+def test_it_finds_a_fact_far_beyond_top_k(router):
+    answer = ask(router, question_about_a_planted_fact(), max_tokens=16)
+    print(answer["usage"]["prompt_tokens"], answer["choices"][0]["message"]["content"])
+    assert answer["usage"]["prompt_tokens"] > 4900
+    assert "Pumpernickel" in answer["choices"][0]["message"]["content"]
+
+
+def test_its_log_probabilities_are_near_those_of_transformers(router):
+    ids = router.post("/tokenize", prompt=PROSE.read_text()).json()["tokens"][:PROMPT_TOKENS]
+    fields = {"max_tokens": ANSWER_TOKENS, "temperature": 1, "seed": 0, "echo": True, "logprobs": 0}
+    (choice,) = complete(router, ids, **fields)["choices"]
+    tokens = ids + choice["token_ids"]
+    theirs = reference_logits(fetch(DEFAULT_MODEL, weights=True), tokens).log_softmax(1)
+    ours = choice["logprobs"]["token_logprobs"]
+    distances = [abs(ours[place] - theirs[place - 1, tokens[place]].item()) for place in range(1, len(tokens))]
+    for part, values in [("prompt", distances[:PROMPT_TOKENS]), ("decoded", distances[PROMPT_TOKENS:])]:
+        print(f"{len(values)} {part} tokens: mean distance {fmean(values):.4f}, largest {max(values):.3f}")
+        assert fmean(values) < MEAN_DISTANCE
