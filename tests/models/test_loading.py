@@ -50,11 +50,16 @@ def test_deepseek_v32_has_its_published_sizes(tmp_path):
     assert 672e9 / 8 < family.weight_bytes(on_gpus(8)) < 88e9
 
 
+def test_deepseek_v32_may_share_selections_as_glm_does(tmp_path):
+    family = published("deepseek_v32", tmp_path, num_hidden_layers=6, index_topk_freq=3)
+    assert family.pools(on_gpus(1))[1].layers == (0, 1, 4)
+
+
 def test_glm_52_runs_an_indexer_in_21_of_78_layers(tmp_path):
     family = published("glm_moe_dsa", tmp_path, indexer_types=None, index_topk_freq=4, index_skip_topk_offset=3)
     latents, keys = family.pools(on_gpus(1))
     assert (len(keys.layers), len(latents.layers)) == (21, 78)
-    assert family.config.indexer_layers[:7] == (True, True, True, False, False, False, True)
+    assert family.config.indexed_layers[:4] == [0, 1, 2, 6]
 
 
 @pytest.mark.parametrize("kind", ["v3", "v2"])
