@@ -43,7 +43,7 @@ class LedgerMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.clock = Clock()
-        self.ledger = Ledger(PageStore(self.pools, [PAGES] * len(self.pools)), LEASE_SECONDS, self.clock)
+        self.ledger = Ledger(PageStore(self.pools, [PAGES, 4 * PAGES, 4 * PAGES]), LEASE_SECONDS, self.clock)
         self.memory = [{} for _ in self.pools]
         self.holds = {}  # (owner, hold) -> (text, each pool's pages by their places, published)
         self.leases = {}  # name -> (text, pages, published, request, deadline)
@@ -64,7 +64,7 @@ class LedgerMachine(RuleBasedStateMachine):
     def write(self, name, text):
         """Compute the rest of `text`, as a step would, if there are pages for it."""
         done, pages, published = self.holds[name]
-        for added in self.ledger.grow(name[0], [(name[1], len(text))]):
+        for added in self.ledger.grow(name[0], [(name[1], len(text), 0)]):
             for memory, known, new in zip(self.memory, pages, by_place(added), strict=True):
                 known.update(new)
                 memory.update((known[place], text[: place + 1]) for place in range(len(done), len(text)))
@@ -197,6 +197,14 @@ def test_a_worker_that_stops_asking_loses_its_place():
     clock.now += TURN_SECONDS
     ledger.expire()
     assert ledger.admit("short", 1, [], 2)
+
+
+def test_holds_grow_together_or_not_at_all():
+    ledger = ledger_of(5)
+    assert ledger.admit("a", 0, [], 1) and ledger.admit("a", 1, [], 1)
+    assert ledger.grow("a", [(0, 3, 3), (1, 3, 3)]) == []
+    assert ledger.store.allocators[0].in_use == 2
+    assert len(ledger.grow("a", [(0, 3, 3), (1, 2, 2)])) == 2
 
 
 def test_the_tail_of_the_least_recent_prefix_is_evicted_first():

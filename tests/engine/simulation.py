@@ -10,7 +10,7 @@ import numpy as np
 from baton_workers.cache import bookkeeping
 from baton_workers.cache.ledger import Ledger
 from baton_workers.cache.messages import Adoption
-from baton_workers.cache.pools import Pool, Tail
+from baton_workers.cache.pools import NO_PAGE, Pool, Tail
 from baton_workers.cache.store import PageStore
 from baton_workers.engine.holds import Holds
 from baton_workers.engine.interface import Job
@@ -23,8 +23,8 @@ ONE_KIND = (Pool("latents", (0,), 1, 64), Pool("keys", (0,), 1, 64))
 WITH_TAILS = (
     Pool("rows", (0,), 1, 64),
     Pool("entries", (0,), 1, 32, row_tokens=4),
-    Pool("window", (0,), 1, 16, kept=Tail(reach=39)),
-    Pool("state", (0,), 1, 4, kept=Tail(reach=4, step=8)),
+    Pool("window", (0, 1, 2), 1, 16, kept=Tail(reach=39)),
+    Pool("state", (1, 2), 1, 4, kept=Tail(reach=4, step=8)),
 )
 
 _numbers = itertools.count()
@@ -72,7 +72,8 @@ class Row:
     def write(self, token):
         for pool, table, memory in zip(self.device.pools, self.tables, self.device.memory, strict=True):
             place, offset = divmod(self.length, pool.page_tokens)
-            memory[table[place], offset] = token
+            if table[place] != NO_PAGE:
+                memory[table[place], offset] = token
         self.length += 1
 
     def read(self):
@@ -80,6 +81,7 @@ class Row:
         views = []
         for pool, table, memory in zip(self.device.pools, self.tables, self.device.memory, strict=True):
             places = pool.needed_after(self.length)
+            assert all(table[place] != NO_PAGE for place in places)
             kept = memory[[table[place] for place in places]].ravel()
             views.append(kept[: self.length - places.start * pool.page_tokens].tolist())
         assert all(view == views[0][self.length - len(view) :] for view in views)
@@ -141,8 +143,9 @@ class Worker:
     def _compute(self, plan):
         self.rows.update((new.row, Row(self.device, new.length)) for new in plan.new_rows)
         for row, pages in plan.new_pages:
-            for table, run in zip(self.rows[row].tables, pages, strict=True):
+            for table, memory, run in zip(self.rows[row].tables, self.device.memory, pages, strict=True):
                 table.update(zip(run.places, run.pages, strict=True))
+                memory[run.scratch] = -7  # which shows if such a page has another use
         results = [RowResult(self._decode(self.rows[row]), [], []) for row in plan.decode_rows]
         for chunk in plan.chunks:
             row = self.rows[chunk.row]

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from baton_protocol.errors import ApiError
-from baton_workers.cache.keys import block_keys
 from baton_workers.engine import scheduler
 from tests.engine.simulation import ONE_KIND, VOCABULARY, WITH_TAILS, Device, Worker, expected, job
 
@@ -150,38 +149,6 @@ def test_a_failing_grammar_ends_its_own_job_only():
     assert [error.status for error in failed] == [400]
     assert [output.token for output in fine] == expected(job([3, 4]))
     assert device.pages_in_use == 0
-
-
-def test_a_pool_that_keeps_a_tail_holds_no_more_of_a_long_sequence_than_its_tail_and_a_step():
-    device = Device(16, WITH_TAILS)
-    worker, outputs, window = Worker("w", device), [], device.ledger.store.allocators[2]
-    worker.submit(long := job(range(700), 100), outputs.append)
-    most = 0
-    for _ in range(120):
-        worker.launch()
-        most = max(most, window.in_use)
-        worker.complete()
-    assert [output.token for output in outputs] == expected(long)
-    assert most == (48 + 64) // 16
-
-
-def test_a_hit_ends_at_the_last_block_whose_tails_are_still_cached():
-    device, outputs = Device(16, WITH_TAILS), []
-    worker, store = Worker("w", device, max_tokens=512), device.ledger.store
-    worker.submit(first := job(range(400), 1), outputs.append)
-    worker.run()
-    worker.submit(first, outputs.append)
-    worker.run()
-    # Keep the window before token 256, and have every other page of that pool evicted.
-    keys = block_keys("", first.prompt, 128)
-    device.ledger.admit("other", 0, keys[:2], 257)
-    window = store.allocators[2]
-    window.release(window.acquire([], window.available))
-    device.ledger.drop("other")
-    worker.submit(first, outputs.append)
-    worker.run()
-    assert [output.cached_tokens for output in outputs] == [0, 384, 256]
-    assert [output.token for output in outputs] == expected(first) * 3
 
 
 def test_an_abort_that_crosses_the_handoff_ends_the_lease():

@@ -66,7 +66,7 @@ class Harness:
             torch.full((count * pool.page_bytes,), NAN_BYTE, dtype=torch.uint8, device=self.device)
             for pool in self.pools
         ]
-        self.cache = PageTables(self.pools, self.memory, sequences, context)
+        self.cache = PageTables(self.pools, self.memory, sequences, context, context)
 
     def _give_pages(self):
         """Only those that a sequence has reached, so that the rest of its table is -1."""

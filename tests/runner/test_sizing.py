@@ -5,7 +5,7 @@ import pytest
 from baton_runtime.errors import StartupError
 from baton_runtime.settings import WorkerSettings
 from baton_workers.cache.pools import Pool, Tail
-from baton_workers.runner.sizing import GIB, GPU, Costs, fit_context, plan
+from baton_workers.runner.sizing import GIB, GPU, Costs, fit_context, plan, require_tails
 
 POOL = Pool("rows", layers=(0, 1, 2), row_bytes=1 << 14, page_rows=64)
 COSTS = Costs(vocabulary=1000, max_positions=160_000, weights=30 * GIB, pools=[POOL], step=lambda s: s.tokens << 18)
@@ -53,3 +53,23 @@ def test_pools_that_keep_every_token_grow_with_the_cache_and_a_tail_with_the_bat
     small, large, wide = pages(num_pages=10), pages(num_pages=20), pages(num_pages=10, max_num_seqs=256)
     assert (small[:2], large[:2], wide[:2]) == ((40, 10), (80, 20), (40, 10))
     assert 128 * 3 + 8192 // 64 <= small[2] == large[2] < wide[2]
+
+
+def test_what_a_step_adds_to_a_tail_does_not_grow_with_the_layers():
+    def added_bytes(layers):
+        state = Pool("state", tuple(range(layers)), row_bytes=4096, page_rows=8, kept=Tail(step=128))
+        small, large = (
+            plan(WorkerSettings(cluster_secret="x", max_num_batched_tokens=tokens), costs, 80 * GIB, 1, GPU)[1][1]
+            for costs in [replace(COSTS, pools=[POOL, state])]
+            for tokens in (1024, 9216)
+        )
+        return (large - small) * state.page_bytes
+
+    assert added_bytes(1) == added_bytes(32) == 2 * 8192 * 4096
+
+
+def test_a_cache_whose_tails_could_never_hold_a_step_is_refused():
+    window = Pool("window", (0, 1), row_bytes=584, page_rows=64, kept=Tail(reach=127))
+    require_tails(sizes(role="prefill"), [POOL, window], [1, 76])
+    with pytest.raises(StartupError, match="pool of window is too small for steps of 8192 tokens"):
+        require_tails(sizes(role="prefill"), [POOL, window], [1, 75])

@@ -45,15 +45,17 @@ class Ledger:
     def admit(self, owner: str, hold: int, keys: list[str], tokens: int) -> Admission | None:
         """Hold the pages of a sequence of so many tokens, reusing as many of the blocks in `keys` as there are.
 
-        A pool that keeps only a tail gives just the pages of the hit, and the rest as the sequence grows.
+        A pool that keeps only a tail gives just the pages of the hit, and the rest as the sequence grows. It
+        will keep the tail at the prompt's last block, and where the prompt parts from one that was seen before.
         """
+        stops = (len(keys), self.store.shared(keys)) if self.store.keeps_tails else ()
         keys = keys[: self.store.hit(keys)]
         cached = len(keys) * self.store.block_tokens
         places = [pool.needed_after(tokens if pool.kept is None else cached) for pool in self.store.pools]
         pages = self._take_turn(owner, hold, self.store.demands(keys, places))
         if pages is None:
             return None
-        self.holds[owner, hold] = Hold(pages, keys)
+        self.holds[owner, hold] = Hold(pages, keys, stops)
         return Admission([PageRun(run.first, run.pages.copy()) for run in pages], cached)
 
     def admit_copy(self, owner: str, hold: int, original: Hold) -> list[int] | None:
@@ -65,15 +67,19 @@ class Ledger:
         self.holds[owner, hold] = Hold(pages, [])
         return [len(demand.found) for demand in demands]
 
-    def grow(self, owner: str, wanted: Sequence[tuple[int, int]]) -> list[Pages]:
-        """Make each (hold, tokens) in turn cover its tokens, for as long as there are pages. Returns the new ones."""
-        additions = []
-        for hold, tokens in wanted:
-            added = self.store.extend(self.holds[owner, hold].pages, tokens)
-            if added is None:
-                break
-            additions.append(added)
-        return additions
+    def grow(self, owner: str, wanted: Sequence[tuple[int, int, int]]) -> list[Pages]:
+        """Make each (hold, tokens, settled) cover its tokens, and return the new pages.
+
+        All or nothing: scratch fits only the step that it was taken for, and a step that is refused is planned anew.
+        """
+        held = [self.holds[owner, hold] for hold, _, _ in wanted]
+        extensions = [
+            self.store.extensions(hold.pages, tokens, settled, hold.stops)
+            for hold, (_, tokens, settled) in zip(held, wanted, strict=True)
+        ]
+        if not self.store.has_room([sum(each.cost for each in pool) for pool in zip(*extensions, strict=True)]):
+            return []
+        return [self.store.extend(hold.pages, more) for hold, more in zip(held, extensions, strict=True)]
 
     def publish(self, owner: str, hold: int, keys: list[str]) -> None:
         """The hold's next blocks are full, and nothing will write to them again."""
@@ -130,12 +136,12 @@ class Ledger:
     def _take_turn(self, owner: str, hold: int, demands: list[Demand]) -> Pages | None:
         """All or nothing, so that no two workers wait on each other with half a prompt each.
 
-        Room is left for every other sequence to grow by a page, and for the owners that asked earlier, so that long
-        prompts do not starve.
+        Room is left for every other sequence to grow by a page or a tail, and for the owners that asked earlier, so
+        that long prompts do not starve.
         """
         costs = self.store.costs(demands)
-        growth = len(self.holds) + len(self.leases)
-        needed = [cost + growth for cost in costs]
+        others = len(self.holds) + len(self.leases)
+        needed = [cost + others * (pool.tail_pages or 1) for cost, pool in zip(costs, self.store.pools, strict=True)]
         for other, turn in self._line.items():
             if other == owner:
                 break

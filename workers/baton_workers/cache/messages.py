@@ -18,6 +18,7 @@ class Hold(Struct):
 
     pages: Pages
     keys: list[str]  # of the leading blocks that are full and written
+    stops: tuple[int, ...] = ()  # numbers of blocks after which a later prompt is likely to branch off
 
 
 class Admission(Struct):
@@ -53,9 +54,9 @@ class Admit(Request[Admission | None]):
 
 
 class Grow(Request[list[Pages]]):
-    """The new pages of each hold in turn, for as long as there are pages."""
+    """The new pages of each hold for one step, which must then run as asked. None at all if a pool is short."""
 
-    wanted: list[tuple[int, int]]  # a hold, and the tokens that it must cover
+    wanted: list[tuple[int, int, int]]  # a hold, the tokens that it must cover, and those that the step surely settles
 
 
 class Advance(Request[None]):

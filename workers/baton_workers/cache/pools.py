@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from baton_kernels.arithmetic import ceil_div
+
+NO_PAGE = -1
 
 
 class Tail(Struct, frozen=True):
@@ -28,6 +30,7 @@ class Pool(Struct, frozen=True):
     page_rows: int
     row_tokens: int = 1
     kept: Tail | None = None  # None keeps every token
+    padding: int = 0  # bytes after a layer's rows in each page
 
     @property
     def page_tokens(self) -> int:
@@ -36,14 +39,23 @@ class Pool(Struct, frozen=True):
     @property
     def layer_bytes(self) -> int:
         """One layer's part of a page."""
-        return self.page_rows * self.row_bytes
+        return self.page_rows * self.row_bytes + self.padding
 
     @property
     def page_bytes(self) -> int:
         return self.layer_bytes * len(self.layers)
 
+    @property
+    def tail_pages(self) -> int:
+        """The most pages that a sequence's tail straddles. 0 for a pool that keeps every token."""
+        return self.pages_for(self.kept.reach + self.kept.step) + 1 if self.kept else 0
+
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_tokens)
+
+    def scratch_for(self, places: int) -> int:
+        """The pages that hold so many places for one layer at a time."""
+        return ceil_div(places, len(self.layers))
 
     def needed_after(self, tokens: int) -> range:
         """The places, among a sequence's pages, of those that it needs to go on after so many tokens."""
@@ -58,11 +70,16 @@ def block_tokens(pools: Sequence[Pool]) -> int:
     return math.lcm(*(pool.page_tokens for pool in pools))
 
 
-class PageRun(Struct, array_like=True):
-    """Consecutive pages of one sequence in one pool."""
+class PageRun(Struct, array_like=True, omit_defaults=True):
+    """Consecutive pages of one sequence in one pool.
+
+    A place that leaves the tail within the step that writes it has NO_PAGE. The layers take turns to keep it in the
+    run's `scratch` pages, where nothing outlasts the step.
+    """
 
     first: int  # the place of `pages[0]` among the sequence's pages
     pages: list[int]
+    scratch: list[int] = field(default_factory=list)
 
     @property
     def places(self) -> range:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from baton_workers.cache.allocator import Allocator, PageKey
-from baton_workers.cache.pools import PageRun, Pages, Pool, block_tokens
+from baton_workers.cache.pools import NO_PAGE, PageRun, Pages, Pool, block_tokens
 
 
 class Demand(NamedTuple):
@@ -14,6 +14,18 @@ class Demand(NamedTuple):
     found: list[int]  # the pages that already hold its leading places
 
 
+class Extension(NamedTuple):
+    """What a step adds to a sequence in one pool."""
+
+    places: range
+    paged: Sequence[int]  # those of them that need a page
+    scratch: int  # pages for the others, beside those that the sequence has
+
+    @property
+    def cost(self) -> int:
+        return len(self.paged) + self.scratch
+
+
 class PageStore:
     """`keys` are always those of a sequence's leading blocks, and lists go pool by pool."""
 
@@ -21,14 +33,20 @@ class PageStore:
         self.pools = pools
         self.allocators = [Allocator(size) for size in sizes]
         self.block_tokens = block_tokens(pools)
+        self.keeps_tails = any(pool.kept for pool in pools)
 
-    def hit(self, keys: Sequence[str]) -> int:
-        """The most blocks after which every pool has all that a sequence needs to go on."""
+    def shared(self, keys: Sequence[str]) -> int:
+        """The most blocks that are in every pool that keeps all tokens."""
         blocks = len(keys)
         for pool, allocator in zip(self.pools, self.allocators, strict=True):
             if pool.kept is None:
                 found = allocator.match(self._page_keys(pool, keys, pool.needed_after(blocks * self.block_tokens)))
                 blocks = len(found) * pool.page_tokens // self.block_tokens
+        return blocks
+
+    def hit(self, keys: Sequence[str]) -> int:
+        """The most blocks after which every pool has all that a sequence needs to go on."""
+        blocks = self.shared(keys)
         while blocks and not self._has_tails(keys, blocks):
             blocks -= 1
         return blocks
@@ -60,17 +78,36 @@ class PageStore:
         """A second reference to pages that are held."""
         return self.acquire([Demand(run.places, run.pages) for run in pages])
 
-    def extend(self, pages: Pages, tokens: int) -> Pages | None:
-        """Make `pages` cover so many tokens, and return what was added. None, and no change, if a pool is short."""
-        demands = [
-            Demand(range(run.places.stop, pool.pages_for(tokens)), [])
-            for pool, run in zip(self.pools, pages, strict=True)
-        ]
-        if not self.has_room(self.costs(demands)):
-            return None
-        added = self.acquire(demands)
-        for run, more in zip(pages, added, strict=True):
+    def extensions(self, pages: Pages, tokens: int, settled: int, stops: Sequence[int]) -> list[Extension]:
+        """What makes `pages` cover so many tokens, by a step after which `settled` of them are sure to be final.
+
+        The tails after so many blocks as `stops` name get pages too, so that they can be published.
+        """
+        extensions = []
+        for pool, run in zip(self.pools, pages, strict=True):
+            places = range(run.places.stop, pool.pages_for(tokens))
+            passed = range(places.start, pool.needed_after(settled).start)
+            if not passed:
+                extensions.append(Extension(places, places, 0))
+                continue
+            tails = {place for stop in stops for place in pool.needed_after(stop * self.block_tokens)}
+            paged = [place for place in places if place not in passed or place in tails]
+            # Steps run one after the other, so each uses the scratch of the one before.
+            scratch = pool.scratch_for(len(passed)) - len(run.scratch) if len(paged) < len(places) else 0
+            extensions.append(Extension(places, paged, max(scratch, 0)))
+        return extensions
+
+    def extend(self, pages: Pages, extensions: Sequence[Extension]) -> Pages:
+        """Returns what was added. The caller has checked the costs."""
+        added = []
+        for allocator, run, (places, paged, scratch) in zip(self.allocators, pages, extensions, strict=True):
+            more = PageRun(places.start, allocator.acquire([], len(paged)))
+            if len(paged) < len(places):
+                page_of = dict(zip(paged, more.pages, strict=True))
+                run.scratch = run.scratch + allocator.acquire([], scratch)
+                more = PageRun(places.start, [page_of.get(place, NO_PAGE) for place in places], run.scratch)
             run.pages += more.pages
+            added.append(more)
         return added
 
     def publish(self, pages: Pages, keys: Sequence[str], first_block: int) -> None:
@@ -80,18 +117,22 @@ class PageStore:
             for block in range(first_block, len(keys)):
                 needed = pool.needed_after((block + 1) * self.block_tokens)
                 for place in range(max(block * pages_a_block, needed.start, run.first), needed.stop):
-                    allocator.publish(run.pages[place - run.first], (keys[block], place))
+                    if (page := run.pages[place - run.first]) != NO_PAGE:
+                        allocator.publish(page, (keys[block], place))
 
     def trim(self, pages: Pages, tokens: int) -> None:
         """Let go of the pages that a sequence no longer needs after so many tokens."""
         for pool, allocator, run in zip(self.pools, self.allocators, pages, strict=True):
             if (count := pool.needed_after(tokens).start - run.first) > 0:
-                allocator.release(run.pages[:count])
+                allocator.release(_without_gaps(run.pages[:count]))
                 run.first, run.pages = run.first + count, run.pages[count:]
+                if NO_PAGE not in run.pages:
+                    allocator.release(run.scratch)
+                    run.scratch = []
 
     def release(self, pages: Pages) -> None:
         for allocator, run in zip(self.allocators, pages, strict=True):
-            allocator.release(run.pages)
+            allocator.release(_without_gaps(run.pages) + run.scratch)
 
     def _has_tails(self, keys: Sequence[str], blocks: int) -> bool:
         for pool, allocator in zip(self.pools, self.allocators, strict=True):
@@ -105,3 +146,7 @@ class PageStore:
         pages_a_block = self.block_tokens // pool.page_tokens
         for place in range(places.start, min(places.stop, len(keys) * pages_a_block)):
             yield keys[place // pages_a_block], place
+
+
+def _without_gaps(pages: list[int]) -> list[int]:
+    return [page for page in pages if page != NO_PAGE]

@@ -42,10 +42,12 @@ class Holds:
         short = [(sequence, tokens) for sequence, tokens in wanted if tokens > sequence.room]
         if not short:
             return True
-        additions = self._cache.call(messages.Grow([(sequence.number, tokens) for sequence, tokens in short]))
+        # Past the known tokens stand drafts, which may be rejected.
+        growth = [(sequence.number, tokens, min(tokens, sequence.known)) for sequence, tokens in short]
+        additions = self._cache.call(messages.Grow(growth))
         for (sequence, _), pages in zip(short, additions, strict=False):
             self._add(sequence, pages)
-        return len(additions) == len(short)
+        return bool(additions)
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """So many more of its rows are final."""

@@ -43,6 +43,12 @@ class PagedCache(Protocol):
     def table(self, pool: str) -> torch.Tensor:
         """int32 [sequences, places]: each sequence's pages in order, then -1. It serves every layer of the pool."""
 
+    def tail_table(self, pool: str, layer: int) -> torch.Tensor:
+        """The same for a pool that keeps a tail, as a ring: place p is at column `p % width`. It serves one layer.
+
+        It holds the places of a step's tokens and of the tails before them. Its other columns mean nothing.
+        """
+
 
 class Model(Protocol):
     backends: dict[str, str]  # operation -> the back end that serves it

@@ -13,6 +13,7 @@ from baton_workers.runner.rows import RULE_BYTES
 GIB = 2**30
 LOGIT_BYTES = 5 * 4  # float32, and the copies that graphs, penalties and scoring make
 TAILS_KEPT = 2  # for each sequence: its own, and one at which a later prompt can hit
+CHUNK_TAILS = 4  # before a chunk, after it, and at the two blocks where a later prompt may branch off
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,16 @@ def fit_context(settings: WorkerSettings, sizes: Sizes, pages: int, page_tokens:
     return replace(sizes, pages=pages, context=min(sizes.context, pages * page_tokens))
 
 
+def require_tails(sizes: Sizes, pools: Sequence[Pool], pages: Sequence[int]) -> None:
+    """The cache may have been made by a worker whose steps are smaller."""
+    for pool, total in zip(pools, pages, strict=True):
+        if pool.kept is not None and total < _chunk_pages(pool, sizes):
+            raise StartupError(
+                f"the cache's pool of {pool.name} is too small for steps of {sizes.tokens} tokens:"
+                " give all its workers the same --max-num-batched-tokens"
+            )
+
+
 def _working_bytes(costs: Costs, sizes: Sizes, budget: Budget) -> int:
     step = costs.step(sizes)
     graphs = step * min(budget.graph_tokens, sizes.tokens) // sizes.tokens  # their memory is apart from other steps'
@@ -106,7 +117,10 @@ def _working_bytes(costs: Costs, sizes: Sizes, budget: Budget) -> int:
 
 
 def _tail_pages(pool: Pool, sizes: Sizes) -> int:
-    """One worker's: its sequences' tails, which may straddle pages, and the two steps that are in flight."""
-    assert pool.kept is not None
-    tail = pool.pages_for(pool.kept.reach + pool.kept.step) + 1
-    return sizes.sequences * TAILS_KEPT * tail + 2 * pool.pages_for(sizes.tokens)
+    """One worker's: its sequences' tails, and the two steps that are in flight."""
+    return sizes.sequences * TAILS_KEPT * pool.tail_pages + 2 * _chunk_pages(pool, sizes)
+
+
+def _chunk_pages(pool: Pool, sizes: Sizes) -> int:
+    """The most that a lone sequence holds during a step."""
+    return CHUNK_TAILS * pool.tail_pages + pool.scratch_for(pool.pages_for(sizes.tokens))

@@ -113,6 +113,7 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     cache.closed.add_done_callback(lambda _: on_lost())
     geometry = handle.geometry
     sizes = sizing.fit_context(settings, sizes, geometry.blocks, block_tokens(pools))
+    sizing.require_tails(sizes, pools, geometry.pages)
     try:
         region = memory.Region(own, geometry.size, handle.region_names[geometry.devices.index(own)])
     except OSError as error:
@@ -122,7 +123,7 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     options = LoadOptions(placement, limits(sizes), workspace, settings.decode_backend, settings.prefill_backend)
     model = family.load(None if settings.load_format == "dummy" else folder, options)
     workspace.lock()
-    tables = PageTables(pools, _pool_memory(region, geometry), sizes.sequences + 1, sizes.context)
+    tables = PageTables(pools, _pool_memory(region, geometry), sizes.sequences + 1, sizes.context, sizes.tokens)
     runner = ModelRunner(model, tables, sizes, device)
     prompt_tokens = 0
     if device.type == "cuda":

@@ -26,8 +26,10 @@ def warm_up(runner: Runner, geometry: Geometry, sizes: Sizes, captured_tokens: i
 
 def _run(runner: Runner, geometry: Geometry, sizes: Sizes, start: int, count: int) -> None:
     """A chunk of a sequence whose every page is the spare one at the end of its pool."""
-    pools = zip(geometry.pools, geometry.pages, strict=True)
-    pages = [PageRun(0, [spare] * pool.pages_for(sizes.context)) for pool, spare in pools]
+    pages = []
+    for pool, spare in zip(geometry.pools, geometry.pages, strict=True):
+        first = pool.needed_after(start).start
+        pages.append(PageRun(first, [spare] * (pool.pages_for(start + count) - first)))
     sampling = SamplingParams(top_p=0.9, presence_penalty=1)
     row = NewRow(0, start, sampling, 1, NO_TOKENS, NO_TOKENS, [], 0, constrained=True)
     chunk = Chunk(0, start, np.arange(count, dtype=np.int32) % sizes.vocabulary, True, NO_TOKENS)

@@ -1,0 +1,92 @@
+import random
+
+import pytest
+import torch
+
+from baton_kernels.arithmetic import ceil_div
+from baton_kernels.tables.interface import NONE, NewBlocks, Scratch, TableSet
+from baton_kernels.tables.reference import TorchSlidingTables
+
+CPU = torch.device("cpu")
+SCALES = [5, 1, 3]
+BATCH, ROWS, UNTOUCHED = 8, 10, -9
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def make_case(blocks, capacity, contexts):
+    """Shuffled pages and rows, padding rows, and runs that are empty, full, or without a gap."""
+    chance = random.Random(blocks)
+    numbers = iter(chance.sample(range(10**5), 2 * len(SCALES) * BATCH * blocks))
+    rows = chance.sample(range(ROWS), BATCH)
+    rows[1], rows[6] = -1, ROWS
+    counts = [[chance.choice([0, 1, blocks, blocks, chance.randrange(blocks)]) for _ in rows] for _ in SCALES]
+    firsts = [[chance.randrange(1 << 17) for _ in rows] for _ in SCALES]
+    pages = [
+        [[NONE if row != rows[2] and chance.random() < 0.7 else next(numbers) for _ in range(blocks)] for row in rows]
+        for _ in SCALES
+    ]
+    slots = torch.full((len(SCALES), capacity, blocks), NONE, dtype=torch.int32)
+    for pool, scale in enumerate(SCALES):
+        for sequence in range(capacity):
+            needed = ceil_div(counts[pool][sequence], scale)
+            slots[pool, sequence, :needed] = ints([next(numbers) for _ in range(needed)])
+    return NewBlocks(ints(rows), ints(firsts), ints(counts), ints(pages)), Scratch(slots, ints(contexts))
+
+
+def entered(new, scratch, width):
+    tables = torch.full((sum(SCALES), ROWS, width), UNTOUCHED, dtype=torch.int32)
+    TorchSlidingTables()(tables, TableSet.of(SCALES, CPU), new, scratch)
+    return tables
+
+
+def one_by_one(new, scratch, width):
+    rows, firsts, counts, pages = (tensor.tolist() for tensor in new)
+    slots, with_scratch = scratch.slots.tolist(), min(int(scratch.contexts), scratch.slots.shape[1])
+    tables = []
+    for pool, scale in enumerate(SCALES):
+        for offset in range(scale):
+            tables.append([[UNTOUCHED] * width for _ in range(ROWS)])
+            for sequence, row in enumerate(rows):
+                for block in range(counts[pool][sequence] if 0 <= row < ROWS else 0):
+                    if (page := pages[pool][sequence][block]) != NONE:
+                        part = page * scale + offset
+                    elif sequence < with_scratch:
+                        part = slots[pool][sequence][block // scale] * scale + (block + offset) % scale
+                    else:
+                        part = NONE
+                    tables[-1][row][(firsts[pool][sequence] + block) % width] = part
+    return ints(tables)
+
+
+@pytest.mark.parametrize("blocks", [17, 256])
+@pytest.mark.parametrize("contexts", [0, BATCH])
+@pytest.mark.parametrize("capacity", [0, BATCH // 2, BATCH])
+def test_every_block_gets_its_page_or_scratch_and_shares_no_part(capacity, contexts, blocks):
+    new, scratch = make_case(blocks, capacity, contexts)
+    tables = entered(new, scratch, blocks + 3)
+    assert torch.equal(tables, one_by_one(new, scratch, blocks + 3))
+    for table in tables:
+        parts = table[table >= 0]
+        assert len(parts.unique()) == len(parts)
+    assert bool((tables == NONE).any()) == (min(capacity, contexts) < BATCH)
+
+
+@pytest.mark.parametrize("spoil", [lambda slots: slots[..., :2], lambda slots: slots.clamp_max(NONE)])
+def test_too_few_scratch_slots_are_an_error(spoil):
+    new, scratch = make_case(17, BATCH, BATCH)
+    with pytest.raises(ValueError, match="too few scratch slots"):
+        entered(new, scratch._replace(slots=spoil(scratch.slots)), 17)
+
+
+def test_a_run_that_would_lap_the_ring_is_an_error():
+    with pytest.raises(ValueError, match="17 blocks does not fit tables that are 16 wide"):
+        entered(*make_case(17, BATCH, BATCH), 16)
+
+
+@pytest.mark.parametrize("scale", [0, -1])
+def test_a_scale_that_is_not_positive_is_an_error(scale):
+    with pytest.raises(ValueError, match="scale must be positive"):
+        TableSet.of([3, scale], CPU)
