@@ -40,7 +40,7 @@ def calls_of(choice):
 
 def fits_schema(text):
     value = json.loads(text)
-    return list(value) == SCHEMA["required"] and value["a"] in ("x", "é") and isinstance(value["b"], bool)
+    return sorted(value) == SCHEMA["required"] and value["a"] in ("x", "é") and isinstance(value["b"], bool)
 
 
 @pytest.mark.parametrize(

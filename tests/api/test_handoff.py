@@ -19,6 +19,7 @@ from tests.text import folders
 SCHEMA = {"type": "object", "properties": {"a": {"enum": ["x", "é"]}, "b": {"type": "boolean"}}, "required": ["a", "b"]}
 SCHEMA["additionalProperties"] = False
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+STRICT_TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA, "strict": True}}]
 JSON = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
 CHAT = {"messages": HELLO, "max_tokens": 90}
 GLM_CALL = "<tool_call>f<arg_key>a</arg_key><arg_value>é</arg_value></tool_call>"
@@ -34,6 +35,7 @@ CASES = {
     "a call within the reasoning": (f"hm{GLM_CALL}", CHAT | {"tools": TOOLS, "stop": "m"}),
     "reasoning that is the answer": ("hm, so", CHAT | {"stop": ","}),
     "grammar after reasoning": ("hm</think>", CHAT | {"response_format": JSON, "n": 2}),
+    "strict call after text": (f"hm</think>ok{GLM_CALL}", CHAT | {"tools": STRICT_TOOLS, "parallel_tool_calls": False}),
     "forced call": ("</think>", CHAT | {"tools": TOOLS, "tool_choice": {"function": {"name": "f"}}}),
 }
 

@@ -3,14 +3,16 @@
 import hashlib
 import secrets
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from baton_protocol.handoff import DisaggregatedParams, Handoff
-from baton_protocol.openai import ChatOptions, ChosenTool, CompletionOptions, refusal
+from baton_protocol.openai import ChatOptions, ChosenTool, CompletionOptions, Function, refusal
 from baton_protocol.token_ids import checked_ids
 from baton_workers.api.choices import ChatChoice, Choice, CompletionChoice, Piece, Rules, echo_of
 from baton_workers.api.prompts import Prompt
 from baton_workers.engine.interface import SEEDS, GrammarSpec, Job, Logprob, SamplingParams
+from baton_workers.text.answer_rules import Demand
 from baton_workers.text.dialects import Dialect
 from baton_workers.text.model_text import ModelText
 from baton_workers.text.parser import Parser
@@ -56,9 +58,21 @@ class Leg:
         return self.echoes and self.logprobs is not None and not self.is_generation
 
     @property
+    def must_call(self) -> bool:
+        return isinstance(self.request, ChatOptions) and self.request.must_call
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether the answer must be JSON or calls."""
+        return self.must_call or self.request.response_format.type != "text"
+
+    @cached_property
     def is_constrained(self) -> bool:
-        must_call = isinstance(self.request, ChatOptions) and self.request.must_call
-        return must_call or self.request.response_format.type != "text"
+        """Whether it has a grammar: it is forced, or such calls as it makes are held to their names and schemas."""
+        if self.is_forced or not isinstance(self.request, ChatOptions):
+            return self.is_forced
+        tools = self.request.callable_tools
+        return any(tool.strict for tool in tools) or 0 < len(tools) < len(self.request.tools)
 
     @property
     def is_quick_to_plan(self) -> bool:
@@ -83,10 +97,10 @@ class Planner:
         self._leg, self._text, self._max_model_len = leg, text, max_model_len
         request = self._request = leg.request
         self._seed = secrets.randbits(63) if request.seed is None else request.seed
-        self._tools: dict[str, Any] = {}
+        self._tools: list[Function] = []
         self._one_call = False
         if isinstance(request, ChatOptions):
-            self._tools = {function.name: function.parameters for function in request.callable_tools}
+            self._tools = request.callable_tools
             # A model that was never trained on tools, once forced to call one, would repeat the call for ever.
             untrained = leg.is_constrained and not text.chat().template.knows_tools
             self._one_call = untrained or isinstance(request.tool_choice, ChosenTool) or not request.parallel_tool_calls
@@ -122,13 +136,17 @@ class Planner:
         return getattr(self._text.defaults, name) if value is None else value
 
     def _grammar(self) -> GrammarSpec:
-        request = self._request
-        if request.min_tokens:
+        leg, request = self._leg, self._request
+        if request.min_tokens and leg.is_forced:
             raise refusal("min_tokens", "cannot be kept with response_format or a forced tool call")
-        must_call = isinstance(request, ChatOptions) and request.must_call
-        answer = None if must_call else request.response_format.required_schema
-        grammars = self._text.grammars("tool_choice" if must_call else "response_format")
-        return grammars.describe(answer, self._tools, one_call=self._one_call)
+        demand = Demand(
+            answer=None if leg.must_call else request.response_format.required_schema,
+            tools=self._tools,
+            dialect=self._text.chat().template.dialect if self._tools else Dialect.JSON,
+            one_call=self._one_call,
+            free_text=not leg.is_forced,
+        )
+        return self._text.grammars(demand.param).describe(demand)
 
     def _rules(self, prompt: Prompt) -> Rules:
         request, text = self._request, self._text
@@ -157,11 +175,13 @@ class Planner:
         template, parser = self._text.chat().template, None
         if self._tools or template.reasons or prompt.in_reasoning:
             parser = Parser(
-                Dialect.JSON if self._leg.is_constrained else template.dialect,
-                self._tools,
+                template.dialect,
+                {tool.name: tool.parameters for tool in self._tools},
                 reasons=template.reasons,
                 in_reasoning=prompt.in_reasoning,
                 one_call=self._one_call,
+                exact=self._leg.is_constrained,
+                json_answer=self._leg.is_forced and not self._leg.must_call,
             )
         return ChatChoice(index, prompt, rules, parser, self._plan.answer_id)
 

@@ -1,7 +1,6 @@
 """What a worker does for each route, apart from HTTP. Slow text work leaves the event loop here."""
 
 import asyncio
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -25,7 +24,6 @@ from baton_workers.api.answer import Answer
 from baton_workers.api.plan import Leg, Planner
 from baton_workers.api.prompts import MAX_TOKENIZE_TOKENS, PromptReader
 from baton_workers.engine.interface import Engine
-from baton_workers.text.grammar import STACK_BYTES
 from baton_workers.text.model_text import ModelText
 
 # A decode worker prefills a prompt itself only if so little is missing that its running streams will not notice.
@@ -38,7 +36,6 @@ class Service:
     def __init__(self, engine: Engine, text: ModelText, model: str) -> None:
         self._engine, self._text, self._model = engine, text, model
         self._prompts = PromptReader(text, engine.max_model_len)
-        threading.stack_size(STACK_BYTES)  # of the threads that start from now on
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)  # their own, so slow schemas delay no other prompt
 
     async def answer(self, body: dict[str, Any], *, chat: bool, created: int) -> Answer:

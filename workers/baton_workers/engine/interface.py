@@ -38,6 +38,8 @@ class GrammarSpec:
     source: str
     param: str  # the request's field that a refusal names
     in_reasoning: bool = False  # the grammar starts only once the reasoning has ended
+    trigger: str = ""  # how its calls begin. This text also ends reasoning and free text
+    free_text: bool = False  # the answer is free, and may end, until the trigger comes
 
 
 class Constraint(Protocol):

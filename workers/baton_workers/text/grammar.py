@@ -1,59 +1,104 @@
-"""Structured output: llguidance grammars for JSON answers and forced tool calls."""
+"""Structured output: which tokens may come next in a JSON answer or a tool call."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
-import orjson
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from baton_protocol.errors import ApiError
 from baton_protocol.openai import refusal
 from baton_workers.engine.interface import GrammarSpec
-from baton_workers.text.dialects import CALL, END_CALL, END_THINK
+from baton_workers.text import lark
+from baton_workers.text.answer_rules import MAX_SCHEMA_KEYS, Demand, answer_source
+from baton_workers.text.dialects import END_THINK
 from baton_workers.text.vocabulary import Vocabulary
 
-MAX_SCHEMA_KEYS = 10_000  # in all of a request's enforced schemas; it bounds the time and the depth of compiling
-# llguidance recurses along a schema's references, and a stack overflow would end the process. Unused stack is free.
-STACK_BYTES = 256 << 20
-KEPT_GRAMMARS = 16  # compiled, for a request's other choices and for the next request with the same schema
+KEPT_GRAMMARS = 16  # for a request's other choices, and for the next request with the same schemas
+BASE_STACK_BYTES = 4 << 20
+STACK_BYTES_A_KEY = 8 << 10  # chains of 10,000 keys were seen to need between 16 and 32 MiB
 
-# Fixed separators: a model that may write any white space can go on doing so for ever.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
-_CHOICES = {"$ref", "anyOf", "oneOf"}
 _CONTROL_PREFIX = b"\xff"  # llguidance matches such a token by its id only, never as text
-_END_THINK = END_THINK.encode()
-_ERROR_CHARS = 300
+_stack_size_lock = threading.Lock()
+
+T = TypeVar("T")
 
 
 class Grammar:
-    """One choice's place in a grammar, which starts after the reasoning. Once complete, it allows only EOS."""
+    """One choice's place in a grammar. Once complete, it allows only EOS.
 
-    def __init__(self, matcher: LLMatcher, pieces: list[bytes], param: str, *, in_reasoning: bool) -> None:
-        self._matcher, self._pieces, self._param = matcher, pieces, param
-        self._reasoning: bytes | None = b"" if in_reasoning else None  # its last few bytes
+    Reasoning and free text come before the grammar proper. A marker ends them, and is found in the text as the parser
+    finds it.
+    """
+
+    def __init__(self, matcher: LLMatcher, spec: GrammarSpec, tokens: "Tokens") -> None:
+        self._matcher, self._spec, self._tokens = matcher, spec, tokens
+        self._markers: list[bytes] = []  # those that it waits for
+        if spec.in_reasoning and not spec.free_text:
+            self._markers.append(END_THINK.encode())
+        if spec.trigger and (spec.in_reasoning or spec.free_text):
+            self._markers.append(spec.trigger.encode())
+        self._tail = b""  # the last few bytes
 
     def allowed(self) -> NDArray[np.int32] | None:
-        if self._reasoning is not None:
-            return None
-        mask = bytearray(self._matcher.compute_bitmask())
-        self._check()
-        return np.frombuffer(mask, dtype=np.int32)
+        if not self._markers:
+            mask = bytearray(self._matcher.compute_bitmask())
+            _check(self._matcher, self._spec.param)
+            return np.frombuffer(mask, dtype=np.int32)
+        banned = [] if self._spec.free_text else list(self._tokens.eos)
+        for marker in self._markers:
+            for length in range(1, len(marker)):
+                if self._tail.endswith(marker[:length]):  # text after the marker in the same token would go unchecked
+                    banned += self._tokens.running_past(marker[length:])
+        return self._tokens.all_but(banned) if banned else None
 
     def advance(self, token: int) -> None:
-        if self._reasoning is None:
-            self._matcher.consume_token(token)
-            self._check()
-        else:
-            tail = self._reasoning[-len(_END_THINK) :] + self._pieces[token]
-            self._reasoning = None if _END_THINK in tail else tail
+        if not self._markers:
+            self._consume([token])
+            return
+        text = self._tail + self._tokens.pieces[token]
+        self._tail = text[-max(map(len, self._markers)) :]
+        if any(marker in text for marker in self._markers):
+            self._markers = []
+            if self._spec.trigger and self._spec.trigger.encode() in text:
+                self._consume(self._tokens.of_markup(self._spec.trigger))
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0][:_ERROR_CHARS]
-            raise refusal(self._param, f"the schema cannot be enforced: {reason}")
+    def _consume(self, tokens: list[int]) -> None:
+        self._matcher.consume_tokens(tokens)
+        _check(self._matcher, self._spec.param)
+
+
+def _check(matcher: LLMatcher, param: str) -> None:
+    if matcher.is_error():
+        raise refusal(param, f"the schema cannot be enforced: {lark.brief(matcher.get_error())}")
+
+
+class Tokens:
+    """A vocabulary as grammars need it."""
+
+    def __init__(self, vocabulary: Vocabulary, eos: Collection[int]) -> None:
+        self.pieces, self.controls, self.eos = vocabulary.pieces, vocabulary.controls, eos
+        self.guidance = _Spellings(vocabulary, eos).guidance
+        self.running_past = functools.cache(self._running_past)
+
+    def of_markup(self, markup: str) -> list[int]:
+        tokens = []
+        for part in lark.split_controls(markup, self.controls):
+            tokens += [part] if isinstance(part, int) else self.guidance.greedy_tokenize(part)
+        return tokens
+
+    def all_but(self, banned: list[int]) -> NDArray[np.int32]:
+        bits = np.zeros(len(self.pieces) + -len(self.pieces) % 32, dtype=bool)
+        bits[: len(self.pieces)] = True
+        bits[banned] = False
+        return np.packbits(bits, bitorder="little").view(np.int32)
+
+    def _running_past(self, start: bytes) -> list[int]:
+        return [token for token, piece in enumerate(self.pieces) if piece.startswith(start) and piece != start]
 
 
 class _Spellings:
@@ -76,79 +121,55 @@ class Grammars:
     """Compiles grammars for one vocabulary. llguidance releases the GIL while it works."""
 
     def __init__(self, vocabulary: Vocabulary, eos: Collection[int]) -> None:
-        self._vocabulary, self._tokenizer = vocabulary, _Spellings(vocabulary, eos).guidance
+        self._tokens = Tokens(vocabulary, eos)
+        self._sources = functools.lru_cache(KEPT_GRAMMARS)(self._source)
         self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
 
+    def describe(self, demand: Demand) -> GrammarSpec:
+        """A grammar that is known to compile, or a refusal."""
+        trigger = demand.dialect.markup.trigger if demand.tools else ""
+        source = self._sources(demand.model_dump_json())
+        return GrammarSpec(source, demand.param, trigger=trigger, free_text=demand.free_text)
+
     def start(self, spec: GrammarSpec, tokens: Iterable[int]) -> Grammar:
-        """The grammar once it has taken `tokens`. Needs `STACK_BYTES`."""
-        matcher = self._compiled(spec.source, spec.param).deep_copy()
-        grammar = Grammar(matcher, self._vocabulary.pieces, spec.param, in_reasoning=spec.in_reasoning)
+        """The grammar once it has taken `tokens`."""
+        grammar = Grammar(self._compiled(spec.source, spec.param).deep_copy(), spec, self._tokens)
         for token in tokens:
             grammar.advance(token)
         return grammar
 
-    def describe(self, answer: dict[str, Any] | None, tools: Mapping[str, Any], *, one_call: bool) -> GrammarSpec:
-        """Either JSON that fits `answer`, or calls to `tools` in the parser's JSON dialect."""
-        rules = [] if answer is None else [f"answer: {_json(answer)}"]
-        starts = [] if answer is None else ["answer"]
-        if tools:
-            starts.append("call" if one_call else r'call ("\n"? call)*')
-            names = " | ".join(f"tool{index}" for index in range(len(tools)))
-            rules.append(f'call: {self._markup(CALL)} "{{\\"name\\": " ({names}) "}}" {self._markup(END_CALL)}')
-        for index, (name, parameters) in enumerate(tools.items()):
-            head = _literal(f'"{name}", "arguments": ')
-            rules.append(f"tool{index}: {head} arguments{index}")
-            rules.append(f"arguments{index}: {_json((parameters or _NO_PARAMETERS) | {'type': 'object'})}")
-        lark = "\n".join([f"start: {' | '.join(starts)}", *rules])
-        param = "tools" if answer is None else "response_format"
-        if (keys := lark.count('":')) > MAX_SCHEMA_KEYS:
-            raise refusal(param, f"the schemas to enforce have about {keys} keys, and the limit is {MAX_SCHEMA_KEYS}")
-        return GrammarSpec(lark, param)
+    def _source(self, demand_json: str) -> str:
+        demand = Demand.model_validate_json(demand_json)
+        write = functools.partial(answer_source, demand, self._tokens.controls)
+        source = _with_stack_for(demand_json, write)
+        try:
+            self._compiled(source, demand.param)
+        except ApiError:  # each tool compiles alone, but together they are too much
+            if all(tool.strict for tool in demand.tools):
+                raise
+            source = _with_stack_for(demand_json, functools.partial(write, only_strict=True))
+            self._compiled(source, demand.param)
+        return source
 
     def _compile(self, source: str, param: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, source, log_level=0)
-        Grammar(matcher, self._vocabulary.pieces, param, in_reasoning=False).allowed()  # some faults show only here
+        build = functools.partial(LLMatcher, self._tokens.guidance, source, log_level=0, limits=lark.LIMITS)
+        matcher = _with_stack_for(source, build)
+        matcher.compute_bitmask()  # some faults show only here
+        _check(matcher, param)
         return matcher
 
-    def _markup(self, text: str) -> str:
-        token = self._vocabulary.controls.get(text)
-        return _literal(text) if token is None else f"<[{token}]>"
 
+def _with_stack_for(schemas: str, work: Callable[[], T]) -> T:
+    """llguidance recurses along a schema's references, and a stack overflow would end the process.
 
-def _literal(text: str) -> str:
-    return orjson.dumps(text).decode()
-
-
-def _json(schema: dict[str, Any]) -> str:
-    return "%json " + orjson.dumps(_closed(schema) | {"x-guidance": _JSON_STYLE}).decode()
-
-
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """A copy whose objects get only the properties that they list, unless they say otherwise.
-
-    JSON Schema allows any others, and a model that may invent them often never stops. A schema that builds an object
-    from several parts is left as it is, since no one part lists all of the properties.
+    So the work gets a thread of its own, with a stack that fits these schemas: stacks count against `ulimit -v`.
     """
-    copy = orjson.loads(orjson.dumps(schema))
-    nodes = list(_subschemas(copy))
-    if any("allOf" in node or (node.keys() & _CHOICES and node.keys() & {"properties", "required"}) for node in nodes):
-        return schema
-    for node in nodes:
-        listed, required = node.get("properties"), node.get("required", [])
-        wants_more = "minProperties" in node or not isinstance(required, list)
-        if listed and isinstance(listed, dict) and not wants_more and all(str(name) in listed for name in required):
-            node.setdefault("additionalProperties", False)
-    return copy
-
-
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, list):
-        for member in schema:
-            yield from _subschemas(member)
-    elif isinstance(schema, dict):
-        yield schema
-        for keyword, value in schema.items():
-            if keyword in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))
-            elif keyword in ("items", "prefixItems", "additionalProperties", *_CHOICES):
-                yield from _subschemas(value)
+    keys = min(schemas.count('":'), MAX_SCHEMA_KEYS)
+    with ThreadPoolExecutor(1, "compile") as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(BASE_STACK_BYTES + keys * STACK_BYTES_A_KEY)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()

@@ -14,7 +14,7 @@ from baton_workers.engine.interface import GrammarSpec
 from baton_workers.models.loading.checkpoint import read_json
 from baton_workers.text.chat import Chat
 from baton_workers.text.dialects import MARKUP_TOKENS
-from baton_workers.text.grammar import STACK_BYTES, Grammar, Grammars
+from baton_workers.text.grammar import Grammar, Grammars
 from baton_workers.text.templates import choose_template
 from baton_workers.text.vocabulary import Vocabulary
 
@@ -73,7 +73,6 @@ class LazyGrammars:
         self._folder, self._vocab_size = folder, vocab_size
         self._loading = threading.Lock()
         self._grammars: Grammars | None = None
-        threading.stack_size(STACK_BYTES)  # of the threads that start from now on
 
     def start(self, spec: GrammarSpec, tokens: Iterable[int]) -> Grammar:
         with self._loading:

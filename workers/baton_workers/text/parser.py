@@ -40,7 +40,7 @@ class Parser:
         self._one_call, self._exact, self._json_answer = one_call, exact, json_answer
         # Models drop the bracket after a block's name, or the whole block around their calls.
         self._block = self._markup.block.strip().removesuffix(">")
-        openers = [self._block] if exact and self._block else [self._block, self._markup.call]
+        openers = [self._markup.trigger] if exact else [self._block, self._markup.call]
         self._openers = [opener for opener in openers if opener and tools]
         self._reader = Reader()
         self._found: list[tuple[Kind, str]] = []

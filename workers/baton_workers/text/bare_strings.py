@@ -1,0 +1,70 @@
+"""What a schema demands of a string, for the formats that write strings bare and not as JSON."""
+
+from llguidance import regex_to_lark
+
+from baton_workers.text import lark
+from baton_workers.text.enforceable import GiveUp
+from baton_workers.text.schemas import Branch, constants
+
+_MONTH_AND_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_LEAP_YEAR = r"\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
+_DATE = rf"(\d{{4}}-({_MONTH_AND_DAY})|({_LEAP_YEAR})-02-29)"
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?(Z|[+-]{_CLOCK})"
+_HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_LABEL = r"[A-Za-z\d]([A-Za-z\d-]{0,61}[A-Za-z\d])?"
+_HOST = rf"{_LABEL}(\.{_LABEL})*"
+_MAILBOX = r"[\w!#$%&'*+/=?^`{|}~-]+"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9A-Fa-f]"
+
+
+def _groups(most: int) -> str:
+    """Up to so many groups of an IPv6 address."""
+    return f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{0,{most - 1}}})?" if most else ""
+
+
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)",
+    "hostname": _HOST,
+    "email": rf"{_MAILBOX}(\.{_MAILBOX})*@{_HOST}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": "|".join([f"{_HEX}{{1,4}}(:{_HEX}{{1,4}}){{7}}", *(f"{_groups(n)}::{_groups(7 - n)}" for n in range(8))]),
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": rf"[A-Za-z][A-Za-z\d+.-]*:([\w.~:/?#\[\]@!$&'()*+,;=-]|%{_HEX}{{2}})*",
+}
+
+
+def string_demands(branch: Branch, give_up: GiveUp) -> list[str]:
+    """Expressions that the string must all match."""
+    demands = []
+    if (listed := constants(branch)) is not None:
+        demands.append(f"({' | '.join(lark.literal(value) for value in listed if isinstance(value, str))})")
+    for part in branch:
+        shortest, longest = part.get("minLength", 0), part.get("maxLength", "")
+        if shortest or longest != "":
+            demands.append(f"/(?s:.{{{int(shortest)},{longest and int(longest)}}})/")
+        if (name := str(part.get("format", ""))) in _FORMATS:
+            demands.append(_regex(_FORMATS[name]))
+        elif name:
+            give_up("format", f"{name[:100]} is not a known one")
+        if "pattern" in part:
+            demands += _somewhere(str(part["pattern"]), give_up)
+    return demands
+
+
+def _regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"  # a schema's \d and \w are ASCII
+
+
+def _somewhere(pattern: str, give_up: GiveUp) -> list[str]:
+    """A pattern may match anywhere in a string. An anchor compiles only at the very edge, which shows where it is."""
+    for before, after in (("(?s:.*)", "(?s:.*)"), ("", "(?s:.*)"), ("(?s:.*)", ""), ("", "")):
+        expression = _regex(f"{before}(?:{pattern}){after}")
+        if not (reason := lark.fault(expression)):
+            return [expression]
+    give_up("pattern", reason)
+    return []

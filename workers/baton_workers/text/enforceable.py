@@ -1,0 +1,127 @@
+"""A client's schema as one that llguidance can enforce."""
+
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from baton_workers.text import lark
+from baton_workers.text.schemas import Json, member, resolve, subschemas
+
+MAX_PROPERTIES = 2000  # of an object, or of the objects in one choice: a mask's time grows with their square
+
+_CHOICES = {"$ref", "anyOf", "oneOf"}
+# These change what their neighbours mean, so to drop one alone would forbid values that the schema allows.
+_STRUCTURE = ("properties", "patternProperties", "prefixItems")
+
+GiveUp = Callable[[str, str], None]  # told a keyword that cannot be enforced, and why. It may raise
+
+
+def count_keys(schema: Any) -> int:
+    return orjson.dumps(schema).count(b'":')
+
+
+def enforceable(schema: Json, give_up: GiveUp) -> Json | None:
+    """A copy without the keywords that cannot be enforced, or None if the fault lies in no one keyword."""
+    schema = _copy(schema)
+    for node in subschemas(schema):
+        _drop_if_too_wide(node, schema, give_up)
+    if _fault(_closed(schema)):
+        for node in subschemas(schema):
+            _drop_faulty_keywords(node, schema, give_up)
+        if reason := _fault(_closed(schema)):
+            give_up("", reason)
+            return None
+    return _closed(schema)
+
+
+def standalone(part: Json, root: Json, give_up: GiveUp) -> Json:
+    """A part of `root` as a schema of its own, with a copy of all that it refers to."""
+    schema = _copy(part)
+    names: dict[str, str] = {}  # by reference
+    definitions: Json = {}
+    pending = [schema]
+    while pending:
+        for node in subschemas(pending.pop()):
+            for keyword in ("$defs", "definitions", "$id", "$schema"):
+                node.pop(keyword, None)
+            if not (reference := member(node, "$ref", str)):
+                continue
+            if (target := resolve(root, reference)) is None:
+                give_up("$ref", f"{reference[:100]} is not a JSON pointer into the schema")
+                del node["$ref"]
+                continue
+            if reference not in names:
+                name = names[reference] = str(len(names))
+                definitions[name] = _copy(target)
+                pending.append(definitions[name])
+            node["$ref"] = f"#/$defs/{names[reference]}"
+    return schema | {"$defs": definitions}
+
+
+def _copy(schema: Any) -> Any:
+    return orjson.loads(orjson.dumps(schema))
+
+
+def _fault(schema: Json) -> str:
+    return lark.fault(lark.json_rule(schema))
+
+
+def _drop_if_too_wide(node: Json, root: Json, give_up: GiveUp) -> None:
+    for keyword in ("properties", "anyOf", "oneOf"):
+        objects = [node] if keyword == "properties" else member(node, keyword, list)
+        objects = [resolve(root, member(one, "$ref", str)) or one for one in objects if isinstance(one, dict)]
+        width = sum(len(member(one, "properties", dict)) for one in objects if isinstance(one, dict))
+        if keyword in node and width > MAX_PROPERTIES:
+            give_up(keyword, f"it offers {width} properties at once, and the limit is {MAX_PROPERTIES}")
+            _drop(node, keyword)
+
+
+def _drop_faulty_keywords(node: Json, root: Json, give_up: GiveUp) -> None:
+    """llguidance does not say where a fault is, so a node's own keywords are added to a trial schema one by one."""
+    if "$ref" in node and resolve(root, member(node, "$ref", str)) is None:
+        give_up("$ref", f"{str(node['$ref'])[:100]} is not a JSON pointer into the schema")
+        del node["$ref"]
+    own = {keyword: _hollow(keyword, value) for keyword, value in node.items() if keyword != "$ref"}
+    if not _fault(own):
+        return
+    trial: Json = {}
+    for keyword in sorted(own, key=lambda name: name not in ("type", "required", *_STRUCTURE)):
+        if not (reason := _fault(trial | {keyword: own[keyword]})):
+            trial[keyword] = own[keyword]
+            continue
+        give_up(keyword, reason)
+        _drop(node, keyword)
+
+
+def _drop(node: Json, keyword: str) -> None:
+    node.pop(keyword, None)
+    if keyword in _STRUCTURE:
+        node.pop("items" if keyword == "prefixItems" else "additionalProperties", None)
+
+
+def _hollow(keyword: str, value: Any) -> Any:
+    """A keyword's value with any schemas in it emptied, since they have their own trials."""
+    if keyword in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+        return {name: {} for name in value}
+    if keyword in ("allOf", "anyOf", "oneOf", "prefixItems") and isinstance(value, list):
+        return [{}]
+    return {} if keyword in ("items", "additionalItems", "additionalProperties") and isinstance(value, dict) else value
+
+
+def _closed(schema: Json) -> Json:
+    """A copy whose objects get only the properties that they list, unless they say otherwise.
+
+    JSON Schema allows any others, and a model that may invent them often never stops. A schema that builds an object
+    from several parts is left as it is, since no one part lists all of the properties.
+    """
+    copy = _copy(schema)
+    nodes = list(subschemas(copy))
+    if any("allOf" in node or (node.keys() & _CHOICES and node.keys() & {"properties", "required"}) for node in nodes):
+        return schema
+    for node in nodes:
+        listed, required = member(node, "properties", dict), node.get("required", [])
+        wants_more = "minProperties" in node or not isinstance(required, list)
+        if listed and not wants_more and all(str(name) in listed for name in required):
+            node.setdefault("additionalProperties", False)
+    return copy

@@ -1,0 +1,117 @@
+"""Writing grammars in llguidance's Lark syntax."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+import orjson
+from llguidance import LLMatcher, LLParserLimits
+
+from baton_workers.text.dialects import MARKUP_TOKENS
+from baton_workers.text.schemas import Json
+
+# The defaults give out in mid-answer at an object of 500 optional properties. These carry `MAX_PROPERTIES`.
+LIMITS = LLParserLimits(
+    max_items_in_row=12_000, step_max_items=1_000_000, initial_lexer_fuel=10_000_000, verbose_errors=False
+)
+ANY_TEXT = "/(?s:.*)/"
+
+# Fixed separators: a model that may write any white space can go on doing so for ever.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_ERROR_CHARS = 300
+_ERROR_PREFIX = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
+_SOURCE_EXCERPT = re.compile(r"(\n\s*\d+ \| |<backtrace>|<state>|<non-verbose).*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Text:
+    """An expression of literals and regular expressions. It matches text, and never a control token."""
+
+    expression: str
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """The name of a rule, or a control token."""
+
+    name: str
+
+
+def literal(text: str) -> str:
+    return orjson.dumps(text).decode().replace("\x7f", r"\u007f")
+
+
+def json_rule(schema: Json) -> str:
+    return "%json " + orjson.dumps(schema | {"x-guidance": _JSON_STYLE}).decode()
+
+
+def brief(error: str) -> str:
+    """llguidance's error on one line, without the grammar's source."""
+    return " ".join(_SOURCE_EXCERPT.sub("", _ERROR_PREFIX.sub("", error)).split())[:_ERROR_CHARS]
+
+
+def fault(body: str, definitions: str = "") -> str:
+    """Why a rule's body does not compile, or nothing."""
+    return brief(LLMatcher.validate_grammar(f"start: {body}\n{definitions}", limits=LIMITS))
+
+
+def split_controls(markup: str, controls: Mapping[str, int]) -> list[str | int]:
+    """Markup as the ids of its control tokens, and the text between them."""
+    names = [re.escape(name) for name in MARKUP_TOKENS if name in controls]
+    parts = re.split(f"({'|'.join(names)})", markup) if names else [markup]
+    return [controls.get(part, part) for part in parts if part]
+
+
+class Lark:
+    """A set of definitions whose names start with `prefix`, so that several can be joined."""
+
+    def __init__(self, prefix: str, controls: Mapping[str, int]) -> None:
+        self._prefix, self._controls = prefix, controls
+        self._names: dict[str, str] = {}  # by body
+        self._lines: list[str] = []
+
+    @property
+    def source(self) -> str:
+        return "\n".join(self._lines)
+
+    def rule(self, body: str) -> Symbol:
+        return Symbol(self._define(body, self._prefix.lower()))
+
+    def sequence(self, *pieces: str | Text | Symbol) -> str:
+        """A rule's body. A plain string is markup, whose line breaks are the model's to write or leave out.
+
+        All text between two symbols becomes one terminal, since the lexer never takes back a character.
+        """
+        parts = []
+        for is_text, group in groupby(self._expand(pieces), lambda piece: isinstance(piece, Text)):
+            members = [piece.expression if isinstance(piece, Text) else piece.name for piece in group]
+            parts += [self._define(f"({' '.join(members)})", self._prefix.upper())] if is_text else members
+        return " ".join(parts)
+
+    def any_order(self, required: list[Symbol], optional: list[Symbol]) -> Symbol:
+        """Each of up to 64 symbols at most once. The rule's parameter has a bit for each that has been written."""
+        name = f"{self._prefix.lower()}_order{len(self._lines)}"
+        options = [f'"" %if is_ones([0:{len(required)}])' if required else '""']
+        for bit, symbol in enumerate([*required, *optional]):
+            options.append(f"{symbol.name} {name}::set_bit({bit}) %if bit_clear({bit})")
+        self._lines.append(f"{name}::_: {' | '.join(options)}")
+        return Symbol(f"{name}::0x0")
+
+    def _expand(self, pieces: tuple[str | Text | Symbol, ...]) -> Iterator[Text | Symbol]:
+        for piece in pieces:
+            if not isinstance(piece, str):
+                yield piece
+                continue
+            for part in split_controls(piece, self._controls):
+                if isinstance(part, int):
+                    yield Symbol(f"<[{part}]>")
+                else:
+                    for line in filter(None, re.split("(\n)", part)):
+                        yield Text(r'"\n"?' if line == "\n" else literal(line))
+
+    def _define(self, body: str, prefix: str) -> str:
+        if body not in self._names:
+            self._names[body] = f"{prefix}_{len(self._lines)}"
+            self._lines.append(f"{self._names[body]}: {body}")
+        return self._names[body]
