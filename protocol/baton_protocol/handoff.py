@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BeforeValidator, Field
 
-from baton_protocol.openai import MAX_CHOICES, Schema, TokenId, TokenIds
+from baton_protocol.fields import Schema
+from baton_protocol.openai import MAX_CHOICES, TokenId, TokenIds
 
 HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # never a client's to send
 CREATED_HEADER = "x-baton-created"  # the response's `created`, the same on every leg

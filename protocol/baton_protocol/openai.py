@@ -1,34 +1,25 @@
 """What clients may send, and the limits on it. Null means the default, and unknown fields are ignored."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-import orjson
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
     field_validator,
     model_validator,
 )
 
-from baton_protocol.errors import ApiError
+from baton_protocol.conversation import AllowedTools, ChosenTool, Function, JsonSchema, Messages, Templating
+from baton_protocol.fields import Schema, must_be, refusal
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
-MAX_MESSAGES = 16384
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOPS_LENGTH = 4096  # together: finding a stop that may have begun can cost a step for each character
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 1024
 MAX_LOGPROBS = 20
-MAX_TOOLS = 512
-MAX_SCHEMA_BYTES = 128 * 1024
 MAX_SALT_LENGTH = 1024
 
 # Other servers let these change the answer. Any value that asks for something is refused.
@@ -40,131 +31,13 @@ UNSUPPORTED = frozenset(
 )
 
 
-def refusal(param: str, problem: str) -> ApiError:
-    """A 400 that names the field. It passes through pydantic's validators as it is."""
-    return ApiError(400, f"{param}: {problem}", param=param)
-
-
-def _must_be(description: str) -> WrapValidator:
-    """One plain sentence in place of an error for each member of a union."""
-
-    def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(f"must be {description}") from None
-
-    return WrapValidator(check)
-
-
-def _small(schema: dict[str, Any]) -> dict[str, Any]:
-    if (size := len(orjson.dumps(schema))) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"the schema has {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
-    return schema
-
-
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts: list[Any] = []
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, dict) else "text"
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"content of type {str(kind)[:40]!r} is not supported, only text")
-        texts.append(part.get(kind) if isinstance(part, dict) else part)
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("each part needs a string under 'text'")
-    return "\n".join(texts)
-
-
-def _is_thinking(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("thinking", "redacted_thinking")
-
-
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
-JsonSchema = Annotated[dict[str, Any], AfterValidator(_small)]
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-Content = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
     Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
 ]
-
-
-class Schema(BaseModel):
-    """Mutable defaults come from factories: pydantic would deep-copy a plain one for each request."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-    unsupported: ClassVar[frozenset[str]] = frozenset()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        for name in cls.unsupported:
-            if body.get(name):
-                raise refusal(name, "this field is not supported")
-        return {name: value for name, value in body.items() if value is not None}
-
-
-class Function(Schema):
-    name: ToolName
-    description: str | None = None
-    parameters: JsonSchema | None = None
-    strict: bool | None = None
-
-
-class Tool(Schema):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class FunctionCall(Schema):
-    name: str
-    arguments: Annotated[str | dict[str, Any], _must_be("a JSON object, or its text")] = "{}"
-
-
-class ToolCall(Schema):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
-    tool_call_id: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _lift_thinking(cls, message: Any) -> Any:
-        """An assistant's `thinking` parts are its reasoning. Redacted ones hold nothing that a model could read."""
-        parts = message.get("content") if isinstance(message, dict) else None
-        if not isinstance(parts, list) or message.get("role") != "assistant":
-            return message
-        thoughts = [_join_parts(part.get("thinking")) for part in parts if _is_thinking(part) and part.get("thinking")]
-        if not all(isinstance(thought, str) for thought in thoughts):
-            raise ValueError("a thinking part needs a string under 'thinking'")
-        message = message | {"content": [part for part in parts if not _is_thinking(part)]}
-        if thoughts and not (message.get("reasoning_content") or message.get("reasoning")):
-            message["reasoning_content"] = "\n".join(thoughts)
-        return message
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 class NamedSchema(Schema):
@@ -249,53 +122,6 @@ class Options(Schema):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
-class Thinking(Schema):
-    type: Literal["enabled", "adaptive", "disabled"]
-
-
-class Templating(Schema):
-    """What shapes a chat's prompt, beside its messages."""
-
-    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    reasoning_effort: str | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    thinking: Annotated[bool | Thinking, _must_be("an object whose type is enabled, adaptive or disabled")] | None = (
-        None
-    )
-
-    @property
-    def wants_thinking(self) -> bool | None:
-        """None leaves it to the model."""
-        if isinstance(self.thinking, Thinking):
-            return self.thinking.type != "disabled"
-        if self.thinking is None and self.reasoning_effort:
-            return self.reasoning_effort != "none"
-        return self.thinking
-
-
-class ChosenFunction(Schema):
-    name: str
-
-
-class ChosenTool(Schema):
-    type: Literal["function"] = "function"
-    function: ChosenFunction
-
-
-class ToolSubset(Schema):
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[ChosenTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
-
-
-class AllowedTools(Schema):
-    """Narrows what may be called, and leaves the prompt, and so its cached prefix, as it is."""
-
-    type: Literal["allowed_tools"]
-    allowed_tools: ToolSubset
-
-
 class ChatOptions(Options, Templating):
     """A chat request without its messages, as a generation leg carries it."""
 
@@ -305,7 +131,7 @@ class ChatOptions(Options, Templating):
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | ChosenTool | AllowedTools,
-        _must_be("none, auto, required, a named function or allowed_tools"),
+        must_be("none, auto, required, a named function or allowed_tools"),
     ] = "auto"
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
@@ -363,7 +189,7 @@ class CompletionRequest(CompletionOptions):
     prompt: Annotated[
         str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)],
         Field(union_mode="left_to_right"),
-        _must_be("a string, a list of token ids (whole numbers, 0 or more), or a list of either"),
+        must_be("a string, a list of token ids (whole numbers, 0 or more), or a list of either"),
     ]
 
     @model_validator(mode="after")

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from baton_protocol.openai import MAX_TOOLS, JsonSchema, Schema, ToolName, refusal
+from baton_protocol.conversation import MAX_TOOLS, JsonSchema, ToolName
+from baton_protocol.fields import Schema, refusal
 
 STORED_STATE = ("previous_response_id", "conversation", "prompt", "background")
 

@@ -7,6 +7,8 @@ import threading
 
 import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jsonschema import Draft202012Validator, FormatChecker
 
 from baton_workers.text.answer_rules import MAX_SCHEMA_KEYS
@@ -206,6 +208,30 @@ def test_a_keyword_that_cannot_be_enforced_is_skipped_unless_its_tool_is_strict(
     response = reasoner.post({"messages": HELLO, "tools": [tool(None), tool(parameters, True, "odd")], "stream": True})
     assert (response.status_code, len(reasoner.engine.jobs)) == (400, jobs)
     assert f"the keyword {keyword} in the strict tool odd" in response.json()["error"]["message"]
+
+
+KEYWORDS = ["type", "properties", "required", "items", "anyOf", "allOf", "oneOf", "$ref", "enum", "const", "pattern"]
+KEYWORDS += ["format", "minLength", "maxLength", "minimum", "additionalProperties", "patternProperties", "$defs", "a"]
+WORDS = st.sampled_from(["string", "object", "integer", "array", "a", "#", "#/$defs/a", "date", "(", "", '<"\n/\x7f'])
+LEAVES = st.none() | st.booleans() | WORDS | st.sampled_from([0, 2, -1, 2.5, 1e30])
+ANY_SCHEMA = st.recursive(
+    LEAVES,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS) | WORDS, inner, max_size=3),
+    max_leaves=6,
+)
+SCHEMAS = st.dictionaries(st.sampled_from(KEYWORDS), ANY_SCHEMA, max_size=3)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=30)
+@given(SCHEMAS, WORDS, SCHEMAS)
+def test_no_schema_gets_a_request_refused_unless_its_tool_is_strict(reasoner, top, key, inner):
+    reasoner.engine.script = None
+    for strict, statuses in ((False, [200]), (True, [200, 400])):
+        tools = [tool(of(**{key: inner}) | top, strict)]
+        body = {"messages": HELLO, "tools": tools, "tool_choice": "required", "thinking": False, "max_tokens": 60}
+        response = reasoner.post(body | {"seed": 1})
+        assert response.status_code in statuses, response.text
+        assert response.is_success or "the strict tool f" in response.json()["error"]["message"]
 
 
 def forced(model, parameters, said, strict):

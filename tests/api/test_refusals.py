@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from baton_protocol import openai
+from baton_protocol import conversation, openai
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import DisaggregatedParams
 from baton_protocol.token_ids import decode_ids, encode_ids
@@ -55,7 +55,7 @@ def schema(definition):
         (schema({"type": "nonsense"}), "response_format"),
         (schema({"$ref": "#/$defs/missing"}), "response_format"),
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "response_format"),
-        (schema({"title": "x" * openai.MAX_SCHEMA_BYTES}), "response_format.json_schema.schema"),
+        (schema({"title": "x" * conversation.MAX_SCHEMA_BYTES}), "response_format.json_schema.schema"),
         (schema({"type": "array", "uniqueItems": True}), "response_format"),
         (schema({"properties": {str(key): {} for key in range(MAX_SCHEMA_KEYS)}}), "response_format"),
         ({"prompt": ""}, "prompt"),

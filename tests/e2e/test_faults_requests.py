@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from baton_protocol import openai
+from baton_protocol import conversation, openai
 from baton_runtime import bodies
 from testkit.checkpoints import POSITIONS, VOCABULARY
 from testkit.client import abandoned, error_of, finish_of, open_stream, stream, text_of, tokens_of, whole
@@ -157,7 +157,7 @@ def test_a_long_prompts_indexer_scores_stay_within_their_budget(router):
 
 
 def test_what_passes_a_limit_is_refused_and_the_server_goes_on(router):
-    big_schema = {"name": "big", "schema": {"description": "x" * openai.MAX_SCHEMA_BYTES}}
+    big_schema = {"name": "big", "schema": {"description": "x" * conversation.MAX_SCHEMA_BYTES}}
     for fields, param in [
         ({"n": openai.MAX_N + 1}, "n"),
         ({"stop": ["x"] * (openai.MAX_STOPS + 1)}, "stop"),

@@ -7,7 +7,7 @@ import msgspec
 import orjson
 
 from baton_protocol import responses as api
-from baton_protocol.openai import refusal
+from baton_protocol.fields import refusal
 from baton_server.dialects.translation import (
     MEDIA_NOTE,
     AssistantTurn,

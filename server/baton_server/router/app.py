@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 
 from baton_protocol.cluster import Role, WorkerInfo
 from baton_protocol.errors import ApiError
-from baton_protocol.openai import refusal
+from baton_protocol.fields import refusal
 from baton_runtime import bodies, web
 from baton_runtime.settings import RouterSettings, base_url
 from baton_server.dialects.endpoints import ENDPOINTS, error_body

@@ -5,8 +5,9 @@ import secrets
 import msgspec
 import orjson
 
+from baton_protocol.fields import refusal
 from baton_protocol.handoff import HANDOFF_FIELDS
-from baton_protocol.openai import ChatRequest, CompletionRequest, refusal
+from baton_protocol.openai import ChatRequest, CompletionRequest
 from baton_runtime import bodies
 from baton_server.dialects.endpoints import ENDPOINTS
 from baton_server.dialects.translation import Json

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from baton_protocol.conversation import ChosenTool, Function
+from baton_protocol.fields import refusal
 from baton_protocol.handoff import DisaggregatedParams, Handoff
-from baton_protocol.openai import ChatOptions, ChosenTool, CompletionOptions, Function, refusal
+from baton_protocol.openai import ChatOptions, CompletionOptions
 from baton_protocol.token_ids import checked_ids
 from baton_workers.api.choices import ChatChoice, Choice, CompletionChoice, Piece, Rules, echo_of
 from baton_workers.api.prompts import Prompt

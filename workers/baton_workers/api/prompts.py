@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from baton_protocol import token_ids
 from baton_protocol.errors import ApiError
+from baton_protocol.fields import refusal
 from baton_protocol.handoff import Handoff
-from baton_protocol.openai import ChatRequest, CompletionRequest, Options, TokenizeRequest, refusal
+from baton_protocol.openai import ChatRequest, CompletionRequest, Options, TokenizeRequest
 from baton_workers.text.model_text import ModelText
 from baton_workers.text.vocabulary import TooManyTokens
 

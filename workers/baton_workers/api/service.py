@@ -8,6 +8,7 @@ from typing import Any
 
 from baton_protocol import token_ids
 from baton_protocol.errors import ApiError
+from baton_protocol.fields import refusal
 from baton_protocol.handoff import Handoff
 from baton_protocol.openai import (
     ChatOptions,
@@ -16,7 +17,6 @@ from baton_protocol.openai import (
     CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
-    refusal,
 )
 from baton_runtime import logs
 from baton_runtime.bodies import validate

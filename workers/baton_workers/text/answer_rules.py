@@ -5,7 +5,8 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from baton_protocol.openai import Function, refusal
+from baton_protocol.conversation import Function
+from baton_protocol.fields import refusal
 from baton_workers.text import lark
 from baton_workers.text.dialects import Dialect
 from baton_workers.text.element_rules import ElementRules

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from baton_protocol.openai import Function, Message, Templating, refusal
+from baton_protocol.conversation import Function, Message, Templating
+from baton_protocol.fields import refusal
 from baton_workers.text.dialects import END_THINK, THINK
 from baton_workers.text.schemas import Json
 from baton_workers.text.templates import Template

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from baton_protocol.errors import ApiError
-from baton_protocol.openai import refusal
+from baton_protocol.fields import refusal
 from baton_workers.engine.interface import GrammarSpec
 from baton_workers.text import lark
 from baton_workers.text.answer_rules import MAX_SCHEMA_KEYS, Demand, answer_source

@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from baton_protocol.openai import Options, refusal
+from baton_protocol.fields import refusal
+from baton_protocol.openai import Options
 from baton_runtime.errors import StartupError
 from baton_runtime.settings import ModelSettings
 from baton_workers.engine.interface import GrammarSpec

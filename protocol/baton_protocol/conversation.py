@@ -1,0 +1,148 @@
+"""The parts of a chat request that make its prompt: messages, tools and the choice among them."""
+
+from typing import Annotated, Any, Literal, Self
+
+import orjson
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    model_validator,
+)
+
+from baton_protocol.fields import Schema, must_be
+
+MAX_MESSAGES = 16384
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 128 * 1024
+
+
+def _small(schema: dict[str, Any]) -> dict[str, Any]:
+    if (size := len(orjson.dumps(schema))) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"the schema has {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
+    return schema
+
+
+def _join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts: list[Any] = []
+    for part in content:
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if kind not in ("text", "refusal"):
+            raise ValueError(f"content of type {str(kind)[:40]!r} is not supported, only text")
+        texts.append(part.get(kind) if isinstance(part, dict) else part)
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("each part needs a string under 'text'")
+    return "\n".join(texts)
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("thinking", "redacted_thinking")
+
+
+JsonSchema = Annotated[dict[str, Any], AfterValidator(_small)]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+Content = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])]
+
+
+class Function(Schema):
+    name: ToolName
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool | None = None
+
+
+class Tool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionCall(Schema):
+    name: str
+    arguments: Annotated[str | dict[str, Any], must_be("a JSON object, or its text")] = "{}"
+
+
+class ToolCall(Schema):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_thinking(cls, message: Any) -> Any:
+        """An assistant's `thinking` parts are its reasoning. Redacted ones hold nothing that a model could read."""
+        parts = message.get("content") if isinstance(message, dict) else None
+        if not isinstance(parts, list) or message.get("role") != "assistant":
+            return message
+        thoughts = [_join_parts(part.get("thinking")) for part in parts if _is_thinking(part) and part.get("thinking")]
+        if not all(isinstance(thought, str) for thought in thoughts):
+            raise ValueError("a thinking part needs a string under 'thinking'")
+        message = message | {"content": [part for part in parts if not _is_thinking(part)]}
+        if thoughts and not (message.get("reasoning_content") or message.get("reasoning")):
+            message["reasoning_content"] = "\n".join(thoughts)
+        return message
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class Thinking(Schema):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class Templating(Schema):
+    """What shapes a chat's prompt, beside its messages."""
+
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    thinking: Annotated[bool | Thinking, must_be("an object whose type is enabled, adaptive or disabled")] | None = None
+
+    @property
+    def wants_thinking(self) -> bool | None:
+        """None leaves it to the model."""
+        if isinstance(self.thinking, Thinking):
+            return self.thinking.type != "disabled"
+        if self.thinking is None and self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return self.thinking
+
+
+class ChosenFunction(Schema):
+    name: str
+
+
+class ChosenTool(Schema):
+    type: Literal["function"] = "function"
+    function: ChosenFunction
+
+
+class ToolSubset(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ChosenTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedTools(Schema):
+    """Narrows what may be called, and leaves the prompt, and so its cached prefix, as it is."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
