@@ -14,7 +14,7 @@ from tests.e2e.prose import PROSE, needs_prose, question_about_a_planted_fact
 pytestmark = [pytest.mark.gpu, needs_prose]
 
 PROMPT_TOKENS, ANSWER_TOKENS = 1500, 200  # within top-k, where transformers' dense attention is the same function
-MEAN_DISTANCE = 0.1  # between our log-probability of a token and that of transformers in float32
+MEAN_DISTANCE = 0.06  # between our log-probability of a token and that of transformers in float32
 
 
 @pytest.fixture(scope="module", params=["baton", "flashinfer"])

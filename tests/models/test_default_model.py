@@ -47,6 +47,13 @@ def test_the_fp8_cache_keeps_the_predictions_and_their_bits_in_any_chunking(fold
     assert torch.equal(harness.run(tokens, [5, len(tokens) - 10], sequence=1), logits)
 
 
+def test_a_gpus_padded_rows_keep_the_predictions_as_well(folder, tokenizer):
+    tokens = tokenizer.encode(CORPUS).ids
+    ours = Harness(folder, "fp8", padded=True, sequences=1).run(tokens, [len(tokens) - 5]).log_softmax(1)
+    theirs = reference_logits(folder, tokens).log_softmax(1)
+    assert (theirs.exp() * (theirs - ours)).sum(1).mean() < 0.002
+
+
 def test_the_indexer_finds_a_fact_far_beyond_top_k(tokenizer, harness):
     prompt = tokenizer.encode(f"The secret code is 7391. Remember it.\n\n{CORPUS * 6}\n\nThe secret code is").ids
     assert len(prompt) > 2.5 * TOP_K

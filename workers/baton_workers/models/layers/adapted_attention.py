@@ -2,6 +2,9 @@
 
 In a padded row this is MLA whose up-projections only pick a head's own slice. The torch back ends also take unpadded
 rows, and then pick the slices themselves. The indexer scores with the model's own queries and keys.
+
+In a padded row the keys lie in the fp8 part, whose four bits are too few for a trained model's large keys. So the spare
+room holds what those bits leave of each key, for as many keys as fit, and a head reads the sum.
 """
 
 import torch
@@ -22,10 +25,22 @@ from baton_workers.parallel.groups import Group
 
 # The row that the GPU kernels are built for. An adapted model's values and keys share its latent part.
 ROW_LATENT, ROW_ROPE = 512, 64
+E4M3_BITS = -1 << 20  # of a float32: its sign, its exponent and three bits of its mantissa
 
 
 def pads_rows(device: torch.device) -> bool:
     return device.type != "cpu"
+
+
+def padded_row(values_and_keys: torch.Tensor, remainders: int) -> torch.Tensor:
+    """[tokens, a GPU's row]. The first `remainders` keys are cut in two: what e4m3 holds exactly, and the rest."""
+    width = values_and_keys.shape[1] // 2
+    row = torch.nn.functional.pad(values_and_keys, (0, ROW_LATENT + ROW_ROPE - 2 * width))
+    keys = row[:, width : width + remainders]
+    rounded = (keys.float().view(torch.int32) & E4M3_BITS).view(torch.float32)
+    row[:, 2 * width : 2 * width + remainders] = keys - rounded
+    keys.copy_(rounded)
+    return row
 
 
 class GqaConfig(DecoderConfig):
@@ -50,6 +65,7 @@ class GqaSpec:
                 f"the keys and values of a token ({kv_heads} heads of {head_dim} each, {2 * self.width} values) "
                 f"do not fit the cache row of {ROW_LATENT}"
             )
+        self.remainders = min(self.width, ROW_LATENT + ROW_ROPE - 2 * self.width)
         self.rope = config.rope(head_dim, interleaved=False)
 
     def held_heads(self, group: Group) -> tuple[range, ...]:
@@ -106,6 +122,12 @@ class GqaSpec:
             matrices[head, first : first + self.head_dim] = torch.eye(self.head_dim)
         return matrices
 
+    def key_pickers(self, heads: int) -> torch.Tensor:
+        """`pickers` that add each key of a padded row to its remainder."""
+        matrices = self.pickers(heads, ROW_LATENT + ROW_ROPE, start=self.width)
+        matrices[:, 2 * self.width :][:, : self.remainders] = matrices[:, self.width :][:, : self.remainders]
+        return matrices
+
     def load(self, ctx: Context, weights: Weights, prefix: str) -> "AdaptedAttention":
         return AdaptedAttention(self, ctx, weights, prefix)
 
@@ -122,8 +144,9 @@ class AdaptedAttention(Attention):
         layout, device, heads = ctx.spec.layout, ctx.spec.device, ctx.spec.heads
         self.padding = layout.key_dim - 2 * spec.width
         if self.padding:
+            self.remainders = spec.remainders
             self.value_up = spec.pickers(heads, layout.latent_dim, start=0).to(device, ctx.attention_dtype)
-            self.key_up = spec.pickers(heads, layout.key_dim, start=spec.width).to(device, ctx.attention_dtype)
+            self.key_up = spec.key_pickers(heads).to(device, ctx.attention_dtype)
             self.index_up = spec.pickers(spec.heads, spec.width, start=0).mT.contiguous().to(device, layout.dtype)
 
     def write(self, x: torch.Tensor, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
@@ -134,7 +157,7 @@ class AdaptedAttention(Attention):
         turning = vkq[:, width:].unflatten(1, (-1, self.head_dim))
         ctx.cache.rotate(turning, self.rope, batch, turning)
         row = vkq[:, : 2 * width]
-        row = torch.nn.functional.pad(row, (0, self.padding)) if self.padding else row
+        row = padded_row(row, self.remainders) if self.padding else row
         ctx.cache.write_latents(row, None, None, cache, batch)
         ctx.cache.write_keys(vkq[:, width : 2 * width], None, None, cache, batch)
         q = every_head = turning[:, self.kv_heads :]
@@ -158,6 +181,8 @@ class AdaptedAttention(Attention):
     def decompress(
         self, q: torch.Tensor, rows: torch.Tensor, batch: Batch
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        if self.padding:
+            rows[:, self.width :][:, : self.remainders] += rows[:, 2 * self.width :][:, : self.remainders]
         v, k = rows[:, : 2 * self.width].unflatten(1, (2, self.kv_heads, -1)).unbind(1)
         if self.padding:
             v, k = (part.repeat_interleave(q.shape[1] // self.kv_heads, 1) for part in (v, k))
