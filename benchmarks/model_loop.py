@@ -7,6 +7,7 @@ Weights are random. The default model is a slice of DeepSeek-V3.2 at its true wi
 
 import argparse
 import contextlib
+import gc
 import itertools
 import json
 import statistics
@@ -56,6 +57,7 @@ class BareEngine:
         self._loop = EngineLoop(self._inbox, scheduler, rank.runner, self._receive)
         self._numbers, self._random = itertools.count(), np.random.default_rng(0)
         self._answered: set[int] = set()
+        gc.freeze()  # as a rank does
 
     def prefill(self, tokens: int, profile: bool = False) -> Figures:
         def run() -> None:
@@ -76,7 +78,7 @@ class BareEngine:
         self._start(prompts, max_tokens=1)
         numbers = self._start(prompts, max_tokens=self.rank.sizes.context - context)
         self._turn(SETTLING_STEPS)
-        seconds = _seconds(lambda: self._turn(DECODE_STEPS)) / DECODE_STEPS
+        seconds = statistics.median(_seconds(self._loop.turn) for _ in range(DECODE_STEPS))
         if profile:
             _print_profile(f"decode of {batch}", lambda: self._turn(1))
         used = self._experts_used()
@@ -163,9 +165,11 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(slice_config(args.layers)))
             with bare_engine(args.model or Path(folder), **flags) as engine:
-                figures = engine.prefill(args.prefill_tokens, args.profile)
-                figures |= engine.decode(args.batch, args.context, args.profile)
+                figures = engine.prefill(args.prefill_tokens) | engine.decode(args.batch, args.context)
                 figures["backends"] = engine.rank.runner.backends
+                if args.profile:  # last, since launches stay slower once the profiler has run
+                    engine.prefill(args.prefill_tokens, profile=True)
+                    engine.decode(args.batch, args.context, profile=True)
     except StartupError as error:
         parser.error(str(error))
     print(text := json.dumps(figures, indent=1))

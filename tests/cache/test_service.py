@@ -207,3 +207,11 @@ def test_a_cache_of_another_model_is_not_read(start):
     source, target = start().join(), start().join(geometry=ANOTHER_MODEL)
     assert target.call(Claim(0, prefill(source), "digest")) is None
     assert target.call(Report())["bytes_pulled"] == 0
+
+
+@pytest.mark.parametrize("pages", [1, 1000, 66_001])
+def test_the_memory_is_whole_large_pages_of_a_gpu_and_no_pool_reaches_into_the_next(pages):
+    pools = Pool("latents", tuple(range(20)), 656, 64), Pool("keys", tuple(range(20)), 132, 64)
+    geometry = Geometry({}, pools, (pages, pages), [0])
+    assert geometry.size % 2**21 == 0
+    assert (pages + 1) * 20 * 656 * 64 <= geometry.offset(1) <= geometry.size - (pages + 1) * 20 * 132 * 64

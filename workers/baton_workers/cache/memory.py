@@ -18,7 +18,9 @@ from baton_protocol.cluster import Fingerprint
 from baton_workers.cache.pools import Pool, block_tokens
 
 CPU = -1  # in place of a GPU's number
-POOL_ALIGNMENT = 2 << 20  # a GPU's large page
+# A GPU's large page. Memory whose size is no multiple of it is read ten times more slowly through CUDA IPC, once a step
+# touches gigabytes of it.
+LARGE_PAGE = 2 << 20
 
 
 class Copy(NamedTuple):
@@ -58,7 +60,7 @@ class Geometry(Struct, frozen=True):
         return (self.pages[pool] + 1) * self.pools[pool].page_bytes
 
     def offset(self, pool: int) -> int:
-        return sum(round_up(self.pool_bytes(earlier), POOL_ALIGNMENT) for earlier in range(pool))
+        return sum(round_up(self.pool_bytes(earlier), LARGE_PAGE) for earlier in range(pool))
 
     def copies(self, pool: int, pages: Sequence[int], source: "Geometry", source_pages: Sequence[int]) -> list[Copy]:
         """What fills our `pages` of a pool from another cache's. Neighbouring pages go as one copy."""
