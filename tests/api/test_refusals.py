@@ -134,7 +134,7 @@ def some_of(*schemas):
 @given(
     path=st.sampled_from([CHAT, COMPLETIONS, "/tokenize", "/detokenize"]),
     fields=some_of(openai.ChatRequest, openai.CompletionRequest, openai.DetokenizeRequest),
-    message=some_of(openai.Message),
+    message=some_of(conversation.Message),
     params=st.none() | some_of(DisaggregatedParams),
 )
 def test_no_request_makes_the_worker_fail(worker, path, fields, message, params):
