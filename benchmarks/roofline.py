@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from baton_kernels.dense.interface import Experts
+from baton_kernels.dense.interface import Activations, Choices, Experts
 from baton_kernels.spec import AttentionSpec, Limits
 from baton_workers.models.families.stack import Stack
 from baton_workers.models.interface import Family, Model, Placement
@@ -31,9 +31,9 @@ def chosen_experts(model: Model) -> Iterator[list[torch.Tensor]]:
     assert isinstance(model, Decoder)
     run, chosen = model.ctx.dense.experts, []
 
-    def record(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: Experts) -> torch.Tensor:
-        chosen.append(ids)
-        return run(x, ids, weights, experts)
+    def record(x: Activations, choices: Choices, experts: Experts, addend: torch.Tensor | None) -> torch.Tensor:
+        chosen.append(choices.ids)
+        return run(x, choices, experts, addend)
 
     with mock.patch.object(model.ctx.dense, "experts", record):
         yield chosen

@@ -98,12 +98,6 @@ def prefetch(pointer: gl.tensor) -> None:
 
 
 @gluon.jit
-def follow_previous_launch() -> None:
-    """Wait for the kernel before this one, which a dependent launch overtakes, and let the next one overtake."""
-    _run("griddepcontrol.wait; griddepcontrol.launch_dependents;", ())
-
-
-@gluon.jit
 def uniform(x: gl.tensor) -> gl.tensor:
     """Show ptxas that a warp agrees on `x`, so that what follows from it stays in uniform registers."""
     return _run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (x,))

@@ -3,7 +3,7 @@
 import torch
 
 from baton_kernels.arithmetic import ceil_div
-from baton_kernels.dense.interface import WEIGHT_BLOCK, Experts, Routing, Weight
+from baton_kernels.dense.interface import WEIGHT_BLOCK, Activations, Experts, Router, Routing, Weight
 
 ROUTINGS = {
     "v3": (256, Routing(top_k=8, sigmoid=True, groups=8, kept_groups=4, group_top=2, normalise=True, scale=2.5)),
@@ -21,15 +21,23 @@ def random_weight(*shape, dtype, device="cpu"):
     return Weight(values.to(dtype), (torch.rand(blocks, device=device) + 0.2) * shape[-1] ** -0.5)
 
 
-def random_experts(count, hidden, width, dtype, first=0, device="cpu"):
+def random_experts(count, hidden, width, dtype, first=0, device="cpu", shared=False):
+    count += shared
     gate_up = random_weight(count, 2 * width, hidden, dtype=dtype, device=device)
-    return Experts(gate_up, random_weight(count, hidden, width, dtype=dtype, device=device), first)
+    return Experts(gate_up, random_weight(count, hidden, width, dtype=dtype, device=device), first, shared)
 
 
-def random_choices(tokens, experts, top_k, device="cpu"):
-    """Later experts are far more popular than earlier ones."""
-    weights, ids = (torch.rand(tokens, experts, device=device) * torch.linspace(0.3, 1, experts).to(device)).topk(top_k)
-    return ids.int(), weights
+def random_router(model, hidden, dtype, device="cpu"):
+    """With a bias, later experts are far more popular than earlier ones."""
+    count, routing = ROUTINGS[model]
+    bias = torch.linspace(0, 0.4, count, device=device) if routing.sigmoid else None
+    return Router(random_weight(count, hidden, dtype=dtype, device=device).values, bias, routing)
+
+
+def mixture(ops, x, router, experts, positions=None, addend=None):
+    if positions is None:
+        positions = torch.zeros(len(x), dtype=torch.int32, device=x.device)
+    return ops.experts(Activations(x), ops.route(Activations(x), router, experts, positions), experts, addend)
 
 
 def worst_row_error(actual, expected):

@@ -158,15 +158,15 @@ def test_a_named_back_end_says_what_it_cannot_serve(name, shape, named):
         build(partial(choose_decode, name), make_spec("cuda", **shape))
 
 
-def test_without_a_compiler_auto_passes_over_flashinfer_and_naming_it_is_an_error(monkeypatch, caplog):
+def test_only_naming_flashinfer_compiles_its_dense_route_and_that_needs_a_compiler(monkeypatch):
     def no_compiler(*_, **__):
         raise RuntimeError("Could not find nvcc")
 
+    pytest.importorskip("flashinfer")
     spec = make_spec("cuda")
-    built(choose_ragged, "flashinfer", spec)
     monkeypatch.setattr("flashinfer.BatchPrefillWithRaggedKVCacheWrapper.plan", no_compiler)
-    caplog.set_level("INFO", "baton_kernels")
-    assert isinstance(built(choose_ragged, "auto", spec), SdpaRagged)
-    assert "Could not find nvcc" in caplog.text
     with pytest.raises(UnsupportedError, match="Could not find nvcc"):
         built(choose_ragged, "flashinfer", spec)
+    monkeypatch.delattr("flashinfer.BatchPrefillWithRaggedKVCacheWrapper")
+    for name in "auto", "baton":
+        assert isinstance(built(choose_ragged, name, spec), SdpaRagged)

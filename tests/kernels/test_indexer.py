@@ -164,6 +164,14 @@ def test_large_and_empty_decode_batches(shape):
 
 
 @pytest.mark.parametrize("shape", MAIN)
+def test_prompts_may_come_as_decode_tokens_among_others_and_padding(shape):
+    k = shape.top_k
+    world = World(shape, [k + 500, 40 * k, 3 * k, 9])
+    prompt = [(0, position) for position in range(max(k - 100, 0), k + 500)]
+    world.check(world.decode([(1, 40 * k - 1), (3, 8), (2, 3 * k - 1), *prompt, *[(0, -1)] * 37]))
+
+
+@pytest.mark.parametrize("shape", MAIN)
 def test_scratch_stays_within_the_logits_budget_at_the_longest_context(shape):
     workspace = Workspace(torch.device(shape.device))
     choose_indexer(shape.spec(512 << 20), workspace)

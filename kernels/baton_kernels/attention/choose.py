@@ -62,11 +62,17 @@ def choose_prefill(name: str, spec: AttentionSpec, workspace: Workspace) -> Page
 
 
 def choose_ragged(prefill_name: str, spec: AttentionSpec, workspace: Workspace) -> RaggedAttention:
-    """The dense route. Our own kernels and FlashMLA have none, so those names get what `auto` does."""
+    """The dense route. FlashInfer's compiles for minutes to gain a few percent, so it must be asked for by name."""
     if _wants_torch(prefill_name, spec):
         return TorchRagged(spec, workspace)
-    named: dict[str, list[Build[RaggedAttention]]] = {"flashinfer": [FlashInferRagged], "trtllm": [TrtllmRagged]}
-    return _first(named.get(prefill_name, [FlashInferRagged, TrtllmRagged, SdpaRagged]), spec, workspace)
+    named: dict[str, list[Build[RaggedAttention]]] = {
+        "auto": [TrtllmRagged, SdpaRagged],
+        "baton": [SdpaRagged],
+        "flashinfer": [FlashInferRagged],
+        "flashmla": [SdpaRagged],
+        "trtllm": [TrtllmRagged],
+    }
+    return _first(named[prefill_name], spec, workspace)
 
 
 def _wants_torch(name: str, spec: AttentionSpec) -> bool:

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from baton_kernels import layout
+from baton_kernels import chain, layout
+from baton_kernels.parts import load_sum
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 SCALE_GROUP = tl.constexpr(layout.SCALE_GROUP)
@@ -43,11 +44,16 @@ def rotate(
 
 
 @triton.jit
-def _load_normalised(
-    row: tl.tensor, column: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: float, DIM: tl.constexpr,
+def _prefetch_angles(cos_sin: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr) -> None:
+    if WIDTH > 0:
+        chain.prefetch_vector(cos_sin + tl.maximum(position, 0) * WIDTH, WIDTH)
+
+
+@triton.jit
+def _normalise(
+    x: tl.tensor, column: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: float, DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     inside = column < DIM
-    x = tl.load(row + column, inside, 0.0).to(tl.float32)
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x) / DIM, 0.0)
     if weight is not None:
@@ -71,10 +77,10 @@ def _store_plain(out: tl.tensor, x: tl.tensor, mask: tl.tensor, plain_scale: flo
 
 @triton.jit(do_not_specialize=STEP_ARGUMENTS)
 def write_latents(
-    rows: tl.tensor, row_stride: int, weight: tl.tensor, bias: tl.tensor, eps: float, cos_sin: tl.tensor,
-    positions: tl.tensor, sequences: tl.tensor, table: tl.tensor, table_stride: int, pool: tl.tensor,
-    plain_scale: float, LATENT: tl.constexpr, ROPE: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr,
-    SCALED: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+    rows: tl.tensor, parts: tl.tensor, part_stride: tl.tensor, row_stride: int, weight: tl.tensor, bias: tl.tensor,
+    eps: float, cos_sin: tl.tensor, positions: tl.tensor, sequences: tl.tensor, table: tl.tensor, table_stride: int,
+    pool: tl.tensor, plain_scale: float, LATENT: tl.constexpr, ROPE: tl.constexpr, ROW_BYTES: tl.constexpr,
+    STORED: tl.constexpr, SCALED: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUPS: tl.constexpr = (LATENT + SCALE_GROUP - 1) // SCALE_GROUP
     token = tl.program_id(0)
@@ -84,10 +90,17 @@ def write_latents(
     page = tl.load(table + tl.load(sequences + token) * table_stride + position // PAGE_SIZE)
     out = pool + (page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE) * ROW_BYTES
     row = rows + token.to(tl.int64) * row_stride
+    chain.prefetch_vector(weight, LATENT)
+    _prefetch_angles(cos_sin, position, WIDTH)
+    chain.follow()
 
     group = tl.arange(0, triton.next_power_of_2(GROUPS))
     column = group[:, None] * SCALE_GROUP + tl.arange(0, SCALE_GROUP)[None, :]
-    latent = _load_normalised(row, column, weight, bias, eps, LATENT)
+    latent = load_sum(row + column, column < LATENT, parts, part_stride)
+    if ROPE > 0:
+        place = tl.arange(0, triton.next_power_of_2(ROPE))[None, :]
+        key = load_sum(row + LATENT + place, place < ROPE, parts, part_stride)
+    latent = _normalise(latent, column, weight, bias, eps, LATENT)
     if SCALED:
         values, scales = quantise(latent)
         tl.store(as_type(out, STORED) + column, values, column < LATENT)
@@ -97,16 +110,15 @@ def write_latents(
         _store_plain(as_type(out, STORED) + column, latent, column < LATENT, plain_scale)
         tail = as_type(out, STORED) + LATENT
     if ROPE > 0:
-        place = tl.arange(0, triton.next_power_of_2(ROPE))[None, :]
-        key = tl.load(row + LATENT + place, place < ROPE).to(tl.float32)
         _store_plain(tail + place, rotate(key, cos_sin, position, WIDTH, INTERLEAVED), place < ROPE, plain_scale)
 
 
 @triton.jit(do_not_specialize=STEP_ARGUMENTS)
 def write_keys(
-    keys: tl.tensor, key_stride: int, weight: tl.tensor, bias: tl.tensor, eps: float, cos_sin: tl.tensor,
-    positions: tl.tensor, sequences: tl.tensor, table: tl.tensor, table_stride: int, pool: tl.tensor, DIM: tl.constexpr,
-    ROW_BYTES: tl.constexpr, STORED: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+    keys: tl.tensor, parts: tl.tensor, part_stride: tl.tensor, key_stride: int, weight: tl.tensor, bias: tl.tensor,
+    eps: float, cos_sin: tl.tensor, positions: tl.tensor, sequences: tl.tensor, table: tl.tensor, table_stride: int,
+    pool: tl.tensor, DIM: tl.constexpr, ROW_BYTES: tl.constexpr, STORED: tl.constexpr, WIDTH: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     position = tl.load(positions + token)
@@ -115,14 +127,47 @@ def write_keys(
     page = tl.load(table + tl.load(sequences + token) * table_stride + position // PAGE_SIZE)
     out = as_type(pool + page.to(tl.int64) * (PAGE_SIZE * ROW_BYTES), STORED)
     offset = position % PAGE_SIZE
+    chain.prefetch_vector(weight, DIM)
+    chain.prefetch_vector(bias, DIM)
+    _prefetch_angles(cos_sin, position, WIDTH)
+    chain.follow()
 
     column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    key = _load_normalised(keys + token.to(tl.int64) * key_stride, column, weight, bias, eps, DIM)
+    key = load_sum(keys + token.to(tl.int64) * key_stride + column, column < DIM, parts, part_stride)
+    key = _normalise(key, column, weight, bias, eps, DIM)
     key = rotate(key, cos_sin, position, WIDTH, INTERLEAVED)
     if STORED.is_fp8():
         key, scale = quantise(key)
         tl.store(as_type(out + PAGE_SIZE * DIM, tl.float32) + offset + tl.arange(0, 1), scale)
     tl.store(out + offset * DIM + column, key.to(STORED), column < DIM)
+
+
+@triton.jit
+def rotate_block(
+    token: tl.tensor, block: tl.tensor, x: tl.tensor, x_stride: int, x_head_stride: int, out: tl.tensor,
+    out_stride: int, out_head_stride: int, cos_sin: tl.tensor, positions: tl.tensor, weights: tl.tensor,
+    parts: tl.tensor, part_stride: tl.tensor, weight_stride: int, scaled_weights: tl.tensor, HEADS: tl.constexpr,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rotate a block of one token's heads. An e4m3 `out` is quantised, and the scales go into the heads' `weights`."""
+    token = token.to(tl.int64)
+    position = tl.load(positions + token)
+    _prefetch_angles(cos_sin, position, WIDTH)
+    chain.follow()
+    head = block * BLOCK + tl.arange(0, BLOCK).to(tl.int64)
+    column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    inside = (head < HEADS)[:, None] & (column < DIM)
+    values = tl.load(x + token * x_stride + head[:, None] * x_head_stride + column, inside, 0.0).to(tl.float32)
+    if weights is not None:
+        weight = load_sum(weights + token * weight_stride + head, head < HEADS, parts, part_stride)
+    values = rotate(values, cos_sin, position, WIDTH, INTERLEAVED)
+    if weights is not None:
+        if out.dtype.element_ty == tl.float8e4nv:
+            values, scales = quantise(values)
+            weight *= scales
+        tl.store(scaled_weights + token * HEADS + head, weight, head < HEADS)
+    out += token * out_stride + head[:, None] * out_head_stride + column
+    tl.store(out, values.to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=STEP_ARGUMENTS)
@@ -131,21 +176,10 @@ def rotate_heads(
     cos_sin: tl.tensor, positions: tl.tensor, weights: tl.tensor, weight_stride: int, scaled_weights: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rotate a block of one token's heads. An e4m3 `out` is quantised, and the scales go into the heads' `weights`."""
-    token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK).to(tl.int64)
-    column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    inside = (head < HEADS)[:, None] & (column < DIM)
-    values = tl.load(x + token * x_stride + head[:, None] * x_head_stride + column, inside, 0.0).to(tl.float32)
-    values = rotate(values, cos_sin, tl.load(positions + token), WIDTH, INTERLEAVED)
-    if weights is not None:
-        weight = tl.load(weights + token * weight_stride + head, head < HEADS).to(tl.float32)
-        if out.dtype.element_ty == tl.float8e4nv:
-            values, scales = quantise(values)
-            weight *= scales
-        tl.store(scaled_weights + token * HEADS + head, weight, head < HEADS)
-    out += token * out_stride + head[:, None] * out_head_stride + column
-    tl.store(out, values.to(out.dtype.element_ty), inside)
+    rotate_block(
+        tl.program_id(0), tl.program_id(1), x, x_stride, x_head_stride, out, out_stride, out_head_stride, cos_sin,
+        positions, weights, None, None, weight_stride, scaled_weights, HEADS, DIM, BLOCK, WIDTH, INTERLEAVED,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=STEP_ARGUMENTS)

@@ -21,7 +21,7 @@ def stored_type(layout: CacheLayout) -> tl.dtype:
     return FLOAT_TYPES[layout.dtype] if layout.kind == "unquantized" else tl.float8e4nv
 
 
-def _latent_format(layout: CacheLayout) -> dict[str, Any]:
+def latent_format(layout: CacheLayout) -> dict[str, Any]:
     return {
         "plain_scale": layout.value_scale,
         "LATENT": layout.latent_dim,
@@ -76,8 +76,8 @@ class TritonCacheOps:
         self, rows: torch.Tensor, norm: Norm | None, rope: Rope | None, cache: LayerCache, batch: Batch
     ) -> None:
         kernels.write_latents[(len(batch),)](
-            rows, rows.stride(0), pool=cache.latents,
-            **_latent_format(cache.layout), **_write_arguments(norm, rope, cache.latent_table, batch),
+            rows, None, None, rows.stride(0), pool=cache.latents,
+            **latent_format(cache.layout), **_write_arguments(norm, rope, cache.latent_table, batch),
         )  # fmt: skip
 
     def write_keys(
@@ -85,7 +85,7 @@ class TritonCacheOps:
     ) -> None:
         layout = cache.layout
         kernels.write_keys[(len(batch),)](
-            keys, keys.stride(0), pool=cache.keys,
+            keys, None, None, keys.stride(0), pool=cache.keys,
             DIM=layout.index_dim, ROW_BYTES=layout.index_row_bytes, STORED=stored_type(layout),
             **_write_arguments(norm, rope, cache.key_table, batch),
         )  # fmt: skip
@@ -104,5 +104,5 @@ class TritonCacheOps:
         table = cache.latent_table
         kernels.gather[triton.cdiv(max(contexts, default=0), GATHER_ROWS), len(contexts)](
             cache.latents, table, table.stride(0), batch.once(TritonCacheOps.gather, describe), out, out.stride(0),
-            BLOCK=GATHER_ROWS, **_latent_format(cache.layout),
+            BLOCK=GATHER_ROWS, **latent_format(cache.layout),
         )  # fmt: skip

@@ -6,9 +6,10 @@ from baton_kernels.dense.interface import DenseOps
 from baton_kernels.dense.reference import TorchDense
 
 
-def choose_dense(device: torch.device) -> DenseOps:
+def choose_dense(device: torch.device, fp8: bool) -> DenseOps:
+    """`fp8` says whether the model's matrices are, so that its activations are worth quantizing in advance."""
     if device.type != "cuda":
         return TorchDense()
     from baton_kernels.dense.gpu import TritonDense
 
-    return TritonDense(device)
+    return TritonDense(device, fp8)

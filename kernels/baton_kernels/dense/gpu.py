@@ -1,94 +1,139 @@
 """The dense operations on a CUDA card. Against fp8 weights, activations are quantized per token and 128 values."""
 
+from collections.abc import Sequence
+
 import torch
 
-from baton_kernels.dense import narrow, rowwise, wide
-from baton_kernels.dense.interface import Experts, Routing, Weight
-from baton_kernels.dense.routing import Schedule, route, schedule
+from baton_kernels.attention.support import HOPPER
+from baton_kernels.dense import narrow, narrow_experts, rowwise, wide
+from baton_kernels.dense.interface import Activations, Choices, Experts, Router, Weight
+from baton_kernels.dense.routing import MOST_EXPERTS, route
 from baton_kernels.dense.rowwise import Rows
+from baton_kernels.dense.schedule import lay_out
+from baton_kernels.spec import UnsupportedError
 
 # The wide product takes over beyond this average of rows an expert, or with work for this share of the card.
-WIDE_EXPERT_ROWS = 16
+WIDE_EXPERT_ROWS = 12
 WIDE_SHARE = 0.25
+# cuBLAS takes an unquantized matrix, unless both it and the batch are within these. It then needs two launches.
+SMALL_WIDTH, SMALL_ROWS = 512, 256
+DEEP = 4096  # from this depth, a product in parts repays a launch that only adds them up
 
 
 def _rows_for(weight: Weight, rows: int, like: torch.Tensor) -> Rows:
     return Rows.empty(rows, weight.values.shape[-1], like, quantized=weight.scales is not None)
 
 
-def _input(x: torch.Tensor, weight: Weight) -> Rows:
-    return Rows(x, None) if weight.scales is None else rowwise.prepare(x, _rows_for(weight, len(x), x))
+def _input(x: Activations, weight: Weight) -> Rows:
+    if weight.scales is None:
+        return Rows(x.values.contiguous(), None)
+    return x.quantized or rowwise.prepare(x.values[None], _rows_for(weight, len(x.values), x.values))
+
+
+def _by_cublas(x: torch.Tensor, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    return x @ weight.values.T if dtype == x.dtype else torch.mm(x, weight.values.T, out_dtype=dtype)
 
 
 class TritonDense:
+    """Its launches share counters, so they must follow one another on one stream."""
+
     name = "triton"
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, fp8: bool) -> None:
         card = torch.cuda.get_device_properties(device)
-        self._hopper = card.major == 9
+        self._fp8 = fp8
+        self._hopper = card.major == HOPPER
         self._multiprocessors = card.multi_processor_count
-        self._narrow = narrow.NarrowProduct(device, self._multiprocessors)
+        self._wide = wide.WideProduct(device, self._multiprocessors)
+        self._counts = torch.zeros(MOST_EXPERTS + 1, dtype=torch.int32, device=device)
 
     def pack(self, weight: Weight) -> Weight:
+        if weight.values.dim() == 3 and len(weight.values) > MOST_EXPERTS:
+            raise UnsupportedError(f"a GPU holds at most {MOST_EXPERTS} of a layer's experts, not {len(weight.values)}")
         return Weight(weight.values.contiguous(), None if weight.scales is None else weight.scales.contiguous())
 
-    def linear(self, x: torch.Tensor, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
-        if not len(x):
-            return x.new_empty(0, len(weight.values), dtype=dtype)
-        return self._product(_input(x, weight), weight, dtype or x.dtype)
+    def linear(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = dtype or x.values.dtype
+        if not len(x.values):
+            return x.values.new_empty(0, len(weight.values), dtype=dtype)
+        return self._whole(_input(x, weight), weight, dtype)
 
-    def mlp(self, x: torch.Tensor, gate_up: Weight, down: Weight) -> torch.Tensor:
-        if not len(x):
-            return torch.empty_like(x)
-        return self._mlp(_input(x, gate_up), gate_up, down, x)
+    def linear_parts(self, x: Activations, weights: Sequence[Weight]) -> list[torch.Tensor]:
+        rows, dtype = len(x.values), x.values.dtype
+        if not rows or not self._is_narrow(rows, weights[0], dtype):
+            return [self.linear(x, weight)[None] for weight in weights]
+        side = (x.values.contiguous(), weights[1]) if len(weights) > 1 else None
+        return self._parts(_input(x, weights[0]), weights[0], side)
+
+    def mlp(self, x: Activations, gate_up: Weight, down: Weight) -> torch.Tensor:
+        rows, dtype = len(x.values), x.values.dtype
+        if not rows:
+            return torch.empty_like(x.values)
+        hidden = _rows_for(down, rows, x.values)
+        if self._is_wide(rows, gate_up, dtype) and wide.serves(down, dtype):
+            self._wide(_input(x, gate_up), gate_up, hidden)
+        else:
+            rowwise.prepare(self.linear_parts(x, [gate_up])[0], hidden, gated=True)
+        return self._whole(hidden, down, dtype)
 
     def rms_norm(
         self, x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        return rowwise.rms_norm(x, weight, eps, residual)
+    ) -> Activations:
+        return rowwise.rms_norm(x, weight, eps, residual, self._fp8)
 
-    def route(
-        self, x: torch.Tensor, gate: torch.Tensor, bias: torch.Tensor | None, routing: Routing
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        return route(self.linear(x, Weight(gate), torch.float32), bias, routing)
-
-    def experts(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: Experts) -> torch.Tensor:
-        if not len(x):
-            return torch.empty_like(x)
-        gate_up, down, first, ranks = experts
-        count = len(down.values)
-        average = ids.numel() / (count * ranks)
-        if self._hopper and average > WIDE_EXPERT_ROWS and wide.serves(gate_up, x.dtype) and wide.serves(down, x.dtype):
-            plan = schedule(ids, first, count, wide.TILE_ROWS, align=wide.GROUP_ROWS)
+    def route(self, x: Activations, router: Router, experts: Experts, positions: torch.Tensor) -> Choices:
+        tokens, dtype, gate = len(x.values), x.values.dtype, Weight(router.gate)
+        if tokens and self._is_narrow(tokens, gate, dtype):
+            (logits,) = self._parts(_input(x, gate), gate)
         else:
-            plan = schedule(ids, first, count, narrow.row_tile(min(len(x), 2 * average)), align=1)
-        rows = rowwise.prepare(x, _rows_for(gate_up, plan.rows, x), plan.places)
-        return rowwise.combine(self._mlp(rows, gate_up, down, x, plan), plan.places, weights)
+            logits = self.linear(x, gate, torch.float32)[None]
+        if tokens * router.routing.top_k <= WIDE_EXPERT_ROWS * len(router.gate):
+            tile = narrow_experts.FEW_ROWS
+        elif self._hopper and wide.serves(experts.gate_up, dtype) and wide.serves(experts.down, dtype):
+            tile = wide.TILE_ROWS
+        else:
+            tile = narrow_experts.MANY_ROWS
+        return route(logits, router, experts, positions, self._counts, tile)
 
-    def _is_wide(self, x: Rows, weight: Weight, dtype: torch.dtype, plan: Schedule | None) -> bool:
-        if plan:
-            return plan.tile == wide.TILE_ROWS
-        rows = len(x.values)
+    def experts(
+        self, x: Activations, choices: Choices, experts: Experts, addend: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        like, lists = x.values, choices.plan
+        if not len(like):
+            return torch.empty_like(like)
+        rows = _input(x, experts.gate_up)
+        if lists.tile == wide.TILE_ROWS:
+            schedule = lay_out(lists, align=wide.GROUP_ROWS)
+            hidden = _rows_for(experts.down, len(schedule.sources), like)
+            self._wide(rows, experts.gate_up, hidden, schedule, schedule.sources)
+            results = like.new_empty(len(schedule.sources), like.shape[1])
+            self._wide(hidden, experts.down, Rows(results, None), schedule)
+        else:
+            hidden = _rows_for(experts.down, lists.places.numel(), like)
+            rowwise.prepare(narrow_experts.up(rows, experts.gate_up, lists, self._multiprocessors), hidden, gated=True)
+            results = narrow_experts.down(hidden, experts.down, lists, like.dtype, self._multiprocessors)
+        return rowwise.combine(results, choices, addend)
+
+    def _is_wide(self, rows: int, weight: Weight, dtype: torch.dtype) -> bool:
         share = wide.count_work(rows, len(weight.values)) / self._multiprocessors
-        busy = rows > narrow.ROW_TILES[-1] and share > WIDE_SHARE
-        return self._hopper and busy and wide.serves(weight, dtype)
+        return self._hopper and rows > wide.GROUP_ROWS and share > WIDE_SHARE and wide.serves(weight, dtype)
 
-    def _product(self, x: Rows, weight: Weight, dtype: torch.dtype, plan: Schedule | None = None) -> torch.Tensor:
-        if self._is_wide(x, weight, dtype, plan):
-            out = x.values.new_empty(len(x.values), weight.values.shape[-2], dtype=dtype)
-            return wide.product(x, weight, Rows(out, None), plan, self._multiprocessors).values
-        if plan or weight.scales is not None:
-            return self._narrow(x, weight, dtype, plan)
-        if dtype == x.values.dtype:
-            return x.values @ weight.values.T
-        return torch.mm(x.values, weight.values.T, out_dtype=dtype)
+    def _is_narrow(self, rows: int, weight: Weight, dtype: torch.dtype) -> bool:
+        if weight.scales is None:
+            return rows <= SMALL_ROWS and len(weight.values) <= SMALL_WIDTH
+        return not self._is_wide(rows, weight, dtype)
 
-    def _mlp(
-        self, x: Rows, gate_up: Weight, down: Weight, like: torch.Tensor, plan: Schedule | None = None
-    ) -> torch.Tensor:
-        hidden = _rows_for(down, len(x.values), like)
-        if self._is_wide(x, gate_up, like.dtype, plan) and wide.serves(down, like.dtype):
-            wide.product(x, gate_up, hidden, plan, self._multiprocessors)
-        else:
-            rowwise.prepare(self._product(x, gate_up, like.dtype, plan), hidden, gated=True)
-        return self._product(hidden, down, like.dtype, plan)
+    def _parts(self, x: Rows, weight: Weight, side: tuple[torch.Tensor, Weight] | None = None) -> list[torch.Tensor]:
+        parts = narrow.filling_parts(len(x.values), weight, self._multiprocessors)
+        return narrow.product(x, weight, torch.float32, parts, side)
+
+    def _whole(self, x: Rows, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        rows, (width, depth) = len(x.values), weight.values.shape
+        if weight.scales is None:
+            return _by_cublas(x.values, weight, dtype)
+        if self._is_wide(rows, weight, dtype):
+            return self._wide(x, weight, Rows(x.values.new_empty(rows, width, dtype=dtype), None)).values
+        if depth < DEEP or narrow.filling_parts(rows, weight, self._multiprocessors) == 1:
+            return narrow.product(x, weight, dtype, parts=1)[0][0]
+        out = Rows(x.values.new_empty(rows, width, dtype=dtype), None)
+        return rowwise.prepare(self._parts(x, weight)[0], out).values

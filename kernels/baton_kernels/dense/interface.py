@@ -1,5 +1,6 @@
 """The matrix products, norms and experts around attention. Every operation can be captured in a graph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,13 @@ class Weight(NamedTuple):
     packed: Any = None  # a back end's own form, beside which `values` may keep only its shape
 
 
+class Activations(NamedTuple):
+    """The input of a product. The kernel that made it may have quantized it too, which spares the product a launch."""
+
+    values: torch.Tensor  # [tokens, in]; rows may be strided
+    quantized: Any = None  # a back end's own form
+
+
 @dataclass(frozen=True)
 class Routing:
     """How tokens choose experts."""
@@ -29,36 +37,60 @@ class Routing:
     scale: float
 
 
+class Router(NamedTuple):
+    gate: torch.Tensor  # [experts, hidden]
+    bias: torch.Tensor | None  # float32 [experts]: counts in the choice, but not in the weights
+    routing: Routing
+
+
 class Experts(NamedTuple):
-    """This rank's share of a layer's routed experts."""
+    """This rank's share of a layer's experts."""
 
     gate_up: Weight  # [experts, 2 * width, hidden]: the gate's rows, then the up projection's
     down: Weight  # [experts, hidden, width]
     first: int  # the model's number for the first of them
-    ranks: int = 1  # that share the layer's experts
+    shared: bool = False  # whether the last of the stack is not routed to, but serves every token with weight 1
+
+    @property
+    def routed(self) -> int:
+        return len(self.down.values) - self.shared
+
+
+class Choices(NamedTuple):
+    """Each token's experts."""
+
+    ids: torch.Tensor  # int32 [tokens, top_k], by the model's numbers; -1 for a padding token
+    weights: torch.Tensor  # float32 [tokens, top_k]
+    plan: Any = None  # a back end's own lists of each expert's tokens
 
 
 class DenseOps(Protocol):
     name: str
 
     def pack(self, weight: Weight) -> Weight:
-        """Rearrange a loaded weight, once, into the form that `linear` and `experts` read fastest."""
+        """Rearrange a loaded weight, once, into the form that the products read fastest."""
 
-    def linear(self, x: torch.Tensor, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """x [tokens, in] times the weight's transpose, in `dtype` or else x's. Rows of `x` may be strided."""
+    def linear(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """`x` times the weight's transpose, in `dtype` or else x's."""
 
-    def mlp(self, x: torch.Tensor, gate_up: Weight, down: Weight) -> torch.Tensor:
+    def linear_parts(self, x: Activations, weights: Sequence[Weight]) -> list[torch.Tensor]:
+        """For each weight a tensor [parts, tokens, out], whose sum over the parts is the product.
+
+        There are one or two weights, and a second is not fp8. Several parts are float32, and a single one may be.
+        """
+
+    def mlp(self, x: Activations, gate_up: Weight, down: Weight) -> torch.Tensor:
         """down(silu(gate x) * up x)."""
 
     def rms_norm(
         self, x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    ) -> Activations:
         """Normalise the rows of `x`. Given `residual`, add `x` to it in place and normalise that sum instead."""
 
-    def route(
-        self, x: torch.Tensor, gate: torch.Tensor, bias: torch.Tensor | None, routing: Routing
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each token's experts (int32) and their weights (float32), both [tokens, top_k]. Scores are float32."""
+    def route(self, x: Activations, router: Router, experts: Experts, positions: torch.Tensor) -> Choices:
+        """Scores are float32. A token at position -1 is padding. The result must go to `experts` next, and once."""
 
-    def experts(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: Experts) -> torch.Tensor:
-        """The weighted sum of each token's experts. Those that another rank holds add nothing."""
+    def experts(
+        self, x: Activations, choices: Choices, experts: Experts, addend: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The weighted sum of each token's experts, plus `addend`. Those that another rank holds add nothing."""

@@ -1,95 +1,148 @@
 """The matrix product for few rows, which is bound by reading the weights. It serves any shape, on any card.
 
-The weights take the 64 rows of the tensor cores' tile and the tokens its columns, so little is padded.
+The weights take the 64 rows of the tensor cores' tile and the tokens its columns, so little is padded. The depth is
+split until the card is full, and a block asks for its first weights before it waits for its input.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from baton_kernels import chain
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
-from baton_kernels.dense.routing import Schedule, count_tiles, locate
 from baton_kernels.dense.rowwise import GROUP, Rows
-
-ROW_TILES = (16, 32, 64)
-COLUMNS = 64
-STAGES = 6
-BLOCKS_PER_SM = 2  # the depth is split until the card holds this many
-MIN_STEPS = 4  # of a split
+from baton_kernels.parts import MOST_PARTS
 
 
-def row_tile(rows: float) -> int:
-    return next((tile for tile in ROW_TILES if rows <= tile), ROW_TILES[-1])
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    stages: int
+    warps: int
+    blocks: int  # the depth is split until each multiprocessor has this many
 
 
-@triton.jit(do_not_specialize=["rows", "steps"])
-def _narrow_product(
-    x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, w_scales: tl.tensor, out: tl.tensor, table: tl.tensor,
-    partials: tl.tensor, counters: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor, pitch: tl.tensor,
-    steps: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    work, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    column_tiles = tl.cdiv(width, COLUMNS)
-    if work >= count_tiles(table, rows, ROWS) * column_tiles:
-        return
-    expert, first_row, end_row, column_tile = locate(work, table, rows, column_tiles, ROWS)
-    row = (first_row + tl.arange(0, ROWS)).to(tl.int64)
-    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    live_row, live_column = (row < end_row)[None, :], (column < width)[:, None]
-    along = tl.arange(0, STEP)
-    x += row[None, :] * depth + along[:, None]
-    w += (expert * width + column).to(tl.int64)[:, None] * depth + along[None, :]
-    all_steps = tl.cdiv(depth, STEP)
-    if w_scales is not None:
-        x_scales += row
-        w_scales += (expert * tl.cdiv(width, GROUP) + column_tile * COLUMNS // GROUP) * all_steps
+TILINGS = (Tiling(16, 64, 6, 4, 2), Tiling(32, 64, 6, 4, 2), Tiling(64, 64, 6, 4, 2))
+MIN_STEPS = 4  # of a part
+AHEAD_BYTES = 2048  # of each weight row. What all blocks ask for in advance must stay in L2 until they read it
 
-    total = tl.zeros([COLUMNS, ROWS], tl.float32)
-    for step in tl.range(split * steps, min(split * steps + steps, all_steps), num_stages=STAGES):
-        live = along < depth - step * STEP
-        a = tl.load(w + step * STEP, live_column & live[None, :], 0.0)
-        b = tl.load(x + step * STEP, live_row & live[:, None], 0.0)
+
+@triton.jit
+def multiply(
+    x: tl.tensor, x_scales: tl.tensor, pitch: tl.tensor, row: tl.tensor, live: tl.tensor, w: tl.tensor,
+    w_scales: tl.tensor, columns: tl.tensor, depth: tl.tensor, start: tl.tensor, end: tl.tensor,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[COLUMNS, rows]: the first `columns` rows at `w` times each `row` of `x`, from depth `start` to `end`.
+
+    A `row` that is not `live` gives anything, but its scales must be there to read.
+    """
+    STEP: tl.constexpr = 8 * GROUP // w.dtype.element_ty.primitive_bitwidth
+    column, along = tl.arange(0, COLUMNS)[:, None], tl.arange(0, STEP)
+    x += row.to(tl.int64)[None, :] * depth + along[:, None]
+    w += column * depth + along[None, :]
+    total = tl.zeros([COLUMNS, row.shape[0]], tl.float32)
+    for step in tl.range(start // STEP, tl.cdiv(end, STEP), num_stages=STAGES):
+        inside = along < depth - step * STEP
+        a = tl.load(w + step * STEP, (column < columns) & inside[None, :], 0.0)
+        b = tl.load(x + step * STEP, live[None, :] & inside[:, None], 0.0)
         if w_scales is None:
             total = tl.dot(a, b, total, input_precision="ieee")
         else:
-            scale = tl.load(x_scales + step * pitch) * tl.load(w_scales + step)
+            scale = tl.load(x_scales + step * pitch + row) * tl.load(w_scales + step)
             total += tl.dot(a, b) * scale[None, :]
-
-    out += row[None, :] * width + column[:, None]
-    if table is None and splits > 1:
-        # The last block to arrive adds the parts up in a fixed order, so that the result is repeatable.
-        parts = partials + (work * splits * COLUMNS + tl.arange(0, COLUMNS)[:, None]) * ROWS + tl.arange(0, ROWS)
-        tl.store(parts + split * ROWS * COLUMNS, total)
-        tl.debug_barrier()
-        if tl.atomic_add(counters + work, 1) == splits - 1:
-            tl.store(counters + work, 0)
-            total = tl.zeros([COLUMNS, ROWS], tl.float32)
-            for part in tl.range(splits, loop_unroll_factor=4):
-                total += tl.load(parts + part * ROWS * COLUMNS, cache_modifier=".cg")
-            tl.store(out, total, live_row & live_column)
-    else:
-        tl.store(out, total, live_row & live_column)
+    return total
 
 
-class NarrowProduct:
-    """Its launches share counters, so they must follow one another on one stream."""
+@triton.jit
+def _piece(
+    work: tl.tensor, x: tl.tensor, x_scales: tl.tensor, pitch: tl.tensor, w: tl.tensor, w_scales: tl.tensor,
+    out: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor, span: tl.tensor, ahead: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of one part. Neighbouring blocks share their weights."""
+    row_tiles, parts = tl.cdiv(rows, ROWS), tl.cdiv(depth, span)
+    row = work % row_tiles * ROWS + tl.arange(0, ROWS)
+    part, first = work // row_tiles % parts, work // row_tiles // parts * COLUMNS
+    start, end = part * span, min(part * span + span, depth)
+    live, columns = row < rows, min(width - first, COLUMNS)
+    w += first.to(tl.int64) * depth
+    length = min(end - start, 8 * ahead // w.dtype.element_ty.primitive_bitwidth)
+    chain.prefetch_rows(w + start, depth, tl.where(work % row_tiles == 0, columns, 0), length)
+    if w_scales is not None:
+        w_scales += first // GROUP * tl.cdiv(depth, GROUP)
+        chain.prefetch(w_scales + start // GROUP, start < end)
+    chain.follow()
+    total = multiply(x, x_scales, pitch, row, live, w, w_scales, columns, depth, start, end, COLUMNS, STAGES)
+    column = first + tl.arange(0, COLUMNS)[:, None]
+    tl.store(out + (part * rows + row).to(tl.int64)[None, :] * width + column, total, live & (column < width))
 
-    def __init__(self, device: torch.device, multiprocessors: int) -> None:
-        self._counters = torch.zeros(BLOCKS_PER_SM * multiprocessors, dtype=torch.int32, device=device)
 
-    def __call__(self, x: Rows, weight: Weight, dtype: torch.dtype, schedule: Schedule | None) -> torch.Tensor:
-        rows, (width, depth) = len(x.values), weight.values.shape[-2:]
-        tile = schedule.tile if schedule else row_tile(rows)
-        work = (schedule.tiles if schedule else triton.cdiv(rows, tile)) * triton.cdiv(width, COLUMNS)
-        step = WEIGHT_BLOCK // weight.values.itemsize
-        all_steps = triton.cdiv(depth, step)
-        wanted = 1 if schedule else max(1, min(len(self._counters) // work, all_steps // MIN_STEPS))
-        steps = triton.cdiv(all_steps, wanted)
-        splits = triton.cdiv(all_steps, steps)
-        out = x.values.new_empty(rows, width, dtype=dtype)
-        partials = out.new_empty(work * splits * tile * COLUMNS if splits > 1 else 1, dtype=torch.float32)
-        _narrow_product[work, splits](
-            *x, weight.values, weight.scales, out, schedule.table if schedule else None, partials, self._counters,
-            rows, width, depth, x.pitch, steps, tile, COLUMNS, step, STAGES,
+@triton.jit(do_not_specialize=["rows", "side_blocks"])
+def _narrow_product(
+    x: tl.tensor, x_scales: tl.tensor, pitch: tl.tensor, rows: tl.tensor, depth: tl.tensor, ahead: tl.tensor,
+    w: tl.tensor, w_scales: tl.tensor, out: tl.tensor, width: tl.tensor, span: tl.tensor,
+    side_x: tl.tensor, side_w: tl.tensor, side_out: tl.tensor, side_width: tl.tensor, side_span: tl.tensor,
+    side_blocks: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    work = tl.program_id(0) - side_blocks
+    if work >= 0:
+        _piece(work, x, x_scales, pitch, w, w_scales, out, rows, width, depth, span, ahead, ROWS, COLUMNS, STAGES)
+    elif side_w is not None:
+        _piece(
+            work + side_blocks, side_x, None, 0, side_w, None, side_out, rows, side_width, depth, side_span, ahead,
+            ROWS, COLUMNS, STAGES,
         )  # fmt: skip
-        return out
+
+
+class Cut(NamedTuple):
+    """How the depth of a product is shared among blocks."""
+
+    parts: int
+    span: int
+
+
+def cut_depth(weight: Weight, wanted: int) -> Cut:
+    steps = triton.cdiv(weight.values.shape[-1], WEIGHT_BLOCK)
+    parts = max(1, min(wanted, MOST_PARTS, steps * weight.values.itemsize // MIN_STEPS))
+    each = triton.cdiv(steps, parts)
+    return Cut(triton.cdiv(steps, each), each * WEIGHT_BLOCK)
+
+
+def _tiling(rows: int) -> Tiling:
+    return next((tiling for tiling in TILINGS if rows <= tiling.rows), TILINGS[-1])
+
+
+def _count_tiles(rows: int, weight: Weight) -> int:
+    tiling = _tiling(rows)
+    return triton.cdiv(rows, tiling.rows) * triton.cdiv(len(weight.values), tiling.columns)
+
+
+def filling_parts(rows: int, weight: Weight, multiprocessors: int) -> int:
+    """Into how many parts the depth is best split."""
+    return cut_depth(weight, _tiling(rows).blocks * multiprocessors // _count_tiles(rows, weight)).parts
+
+
+def product(
+    x: Rows, weight: Weight, dtype: torch.dtype, parts: int, side: tuple[torch.Tensor, Weight] | None = None
+) -> list[torch.Tensor]:
+    """The product in about `parts` parts, and in the same launch that of `side`: unquantized rows and a weight."""
+    rows, (width, depth) = len(x.values), weight.values.shape
+    cut, tiling = cut_depth(weight, parts), _tiling(rows)
+    outs = [x.values.new_empty(cut.parts, rows, width, dtype=dtype)]
+    beside: tuple[torch.Tensor | int | None, ...] = (None, None, None, None, None)
+    side_blocks = 0
+    if side:
+        side_x, side_weight = side
+        side_cut = cut_depth(side_weight, parts * side_x.itemsize)  # its blocks then read as much as the others
+        outs.append(side_x.new_empty(side_cut.parts, rows, len(side_weight.values), dtype=dtype))
+        beside = side_x, side_weight.values, outs[1], len(side_weight.values), side_cut.span
+        side_blocks = _count_tiles(rows, side_weight) * side_cut.parts
+    _narrow_product[(side_blocks + _count_tiles(rows, weight) * cut.parts,)](
+        *x, x.pitch, rows, depth, AHEAD_BYTES, weight.values, weight.scales, outs[0], width, cut.span,
+        *beside, side_blocks, tiling.rows, tiling.columns, tiling.stages,
+        num_warps=tiling.warps, launch_pdl=chain.overlaps(x.values.device),
+    )  # fmt: skip
+    return outs

@@ -4,10 +4,12 @@ On the CPU a row's result is the same to the bit whatever other rows share its b
 give one text, because an fp8 cache turns a difference in the last bit into a different stored value.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 
-from baton_kernels.dense.interface import WEIGHT_BLOCK, Experts, Routing, Weight
+from baton_kernels.dense.interface import WEIGHT_BLOCK, Activations, Choices, Experts, Router, Weight
 
 # A BLAS picks its kernel, and so the order of each sum, by the number of rows. It is only ever shown this many.
 BLAS_ROWS = 16
@@ -46,8 +48,9 @@ def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
-def _one_expert(stack: Weight, index: int) -> Weight:
-    return Weight(stack.values[index], None if stack.scales is None else stack.scales[index])
+def _one_expert(experts: Experts, index: int) -> list[Weight]:
+    stacks = experts.gate_up, experts.down
+    return [Weight(stack.values[index], None if stack.scales is None else stack.scales[index]) for stack in stacks]
 
 
 class TorchDense:
@@ -63,29 +66,33 @@ class TorchDense:
             return weight
         return Weight(values.to("meta"), packed=torch.ops.quantized.linear_prepack_fp16(exact, None))
 
-    def linear(self, x: torch.Tensor, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
-        if not len(x):
-            return x.new_empty(0, len(weight.values), dtype=dtype)
+    def linear(self, x: Activations, weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
+        rows = x.values
+        if not len(rows):
+            return rows.new_empty(0, len(weight.values), dtype=dtype)
         if weight.packed is not None:
-            out = torch.ops.quantized.linear_dynamic_fp16(_pad_rows(x, FBGEMM_ROWS), weight.packed)
+            out = torch.ops.quantized.linear_dynamic_fp16(_pad_rows(rows, FBGEMM_ROWS), weight.packed)
         else:
             values = dequantize(weight)
-            out = torch.cat([F.linear(rows, values) for rows in _pad_rows(x, BLAS_ROWS).split(BLAS_ROWS)])
-        return out[: len(x)].to(dtype or x.dtype)
+            out = torch.cat([F.linear(piece, values) for piece in _pad_rows(rows, BLAS_ROWS).split(BLAS_ROWS)])
+        return out[: len(rows)].to(dtype or rows.dtype)
 
-    def mlp(self, x: torch.Tensor, gate_up: Weight, down: Weight) -> torch.Tensor:
+    def linear_parts(self, x: Activations, weights: Sequence[Weight]) -> list[torch.Tensor]:
+        return [self.linear(x, weight)[None] for weight in weights]
+
+    def mlp(self, x: Activations, gate_up: Weight, down: Weight) -> torch.Tensor:
         gate, up = self.linear(x, gate_up, torch.float32).chunk(2, dim=-1)
-        return self.linear(_sigmoid(gate).mul_(gate).mul_(up).to(x.dtype), down)
+        hidden = _sigmoid(gate).mul_(gate).mul_(up)
+        return self.linear(Activations(hidden.to(x.values.dtype)), down)
 
     def rms_norm(
         self, x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    ) -> Activations:
         rows = (x if residual is None else residual.add_(x)).float()
-        return (rows * rows.square().mean(-1, keepdim=True).add_(eps).rsqrt_()).mul_(weight).to(x.dtype)
+        return Activations((rows * rows.square().mean(-1, keepdim=True).add_(eps).rsqrt_()).mul_(weight).to(x.dtype))
 
-    def route(
-        self, x: torch.Tensor, gate: torch.Tensor, bias: torch.Tensor | None, routing: Routing
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def route(self, x: Activations, router: Router, experts: Experts, positions: torch.Tensor) -> Choices:
+        gate, bias, routing = router
         logits = self.linear(x, Weight(gate), torch.float32)
         scores = _sigmoid(logits) if routing.sigmoid else logits.softmax(-1)
         choice = scores if bias is None else scores + bias
@@ -99,13 +106,19 @@ class TorchDense:
         weights = scores.gather(1, ids)
         if routing.normalise:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return ids.int(), weights * routing.scale
+        return Choices(ids.int().masked_fill_(positions[:, None] < 0, -1), weights * routing.scale)
 
-    def experts(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, experts: Experts) -> torch.Tensor:
-        out = torch.zeros_like(x, dtype=torch.float32)
-        local = ids - experts.first
-        for index in local[(local >= 0) & (local < len(experts.down.values))].unique().tolist():
+    def experts(
+        self, x: Activations, choices: Choices, experts: Experts, addend: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        out = torch.zeros_like(x.values, dtype=torch.float32)
+        local = choices.ids - experts.first
+        for index in local[(local >= 0) & (local < experts.routed)].unique().tolist():
             tokens, ranks = (local == index).nonzero(as_tuple=True)
-            y = self.mlp(x[tokens], _one_expert(experts.gate_up, index), _one_expert(experts.down, index))
-            out[tokens] += y * weights[tokens, ranks, None]
-        return out.to(x.dtype)
+            y = self.mlp(Activations(x.values[tokens]), *_one_expert(experts, index))
+            out[tokens] += y * choices.weights[tokens, ranks, None]
+        if experts.shared:
+            out += self.mlp(x, *_one_expert(experts, experts.routed))
+        if addend is not None:
+            out += addend
+        return out.to(x.values.dtype)

@@ -1,4 +1,8 @@
-"""Choosing each token's experts, and laying the choices out expert by expert without asking the host."""
+"""Choosing each token's experts, and in the same launch listing each expert's tokens.
+
+A pair is a token and one of its experts, numbered `token * copies + rank`. Pairs join their expert's list in whatever
+order they arrive. No result depends on that order, since a product treats every row alike.
+"""
 
 from typing import NamedTuple
 
@@ -6,145 +10,121 @@ import torch
 import triton
 import triton.language as tl
 
-from baton_kernels.dense.interface import Routing
+from baton_kernels import chain
+from baton_kernels.dense.interface import Choices, Experts, Router
+from baton_kernels.parts import describe, load_sum
 
 NONE = tl.constexpr(float("-inf"))
-BAND_TILES = tl.constexpr(16)  # row tiles of a plain product that visit each weight tile together
+TAKEN = tl.constexpr(-(2**31))  # below the key of any score
+MOST_EXPERTS = 1023  # on one rank
 
 
-class Schedule(NamedTuple):
-    """Where the (token, expert) pairs stand once each expert's are side by side, cut into tiles of rows."""
+class Lists(NamedTuple):
+    """Each expert's pairs, cut into tiles of `tile`. All are int32."""
 
-    places: torch.Tensor  # int32 [tokens, top_k]: each pair's row, or -1 for another rank's expert
-    table: torch.Tensor  # int32: the number of tiles, then for each its expert's (number, first tile, first row, rows)
+    counts: torch.Tensor  # the routed experts' tiles, then each expert's pairs. Zero before routing, and after the sum
+    members: torch.Tensor  # [experts, tokens]: the pairs
+    tiles: torch.Tensor  # [at most this many]: where each starts in `members`. The shared expert's come first
+    places: torch.Tensor  # [tokens, copies]: the row that holds each pair's result, or -1 if this rank has none
     tile: int
-    tiles: int  # at most
-    rows: int  # at most
+    shared_tiles: int
+    expected_tiles: int  # if routing is even
 
 
 @triton.jit
+def _drop_groups(choice: tl.tensor, KEPT: tl.constexpr, GROUP_TOP: tl.constexpr) -> tl.tensor:
+    group, member = tl.arange(0, choice.shape[0]), tl.arange(0, choice.shape[1])[None, :]
+    rest = choice
+    merit = tl.zeros(group.shape, tl.float32)
+    for _ in tl.static_range(GROUP_TOP):
+        best, at = tl.max(rest, 1, return_indices=True)
+        merit += best
+        rest = tl.where(member == at[:, None], NONE, rest)
+    tied = (merit[None, :] == merit[:, None]) & (group[None, :] < group[:, None])
+    ahead = tl.sum(((merit[None, :] > merit[:, None]) | tied).to(tl.int32), 1)
+    return tl.where(ahead[:, None] < KEPT, choice, NONE)
+
+
+@triton.jit
+def _best(
+    choice: tl.tensor, score: tl.tensor, expert: tl.tensor, real: tl.tensor, rank: tl.tensor, TOP_K: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The best experts and their scores, by rank. A warp reduces integers in one instruction, so this works on bits."""
+    bits = choice.to(tl.int32, bitcast=True)
+    key = tl.where(real, bits ^ (bits >> 31 & 0x7FFFFFFF), TAKEN)
+    score = score.to(tl.int32, bitcast=True)
+    ids, scores = tl.full(rank.shape, -1, tl.int32), tl.zeros(rank.shape, tl.int32)
+    for turn in tl.static_range(TOP_K):
+        winner = tl.min(tl.where(key == tl.max(key), expert, key.numel))
+        won = real & (expert == winner)
+        key = tl.where(won, TAKEN, key)
+        ids = tl.where(rank == turn, winner, ids)
+        scores = tl.where(rank == turn, tl.max(tl.where(won, score, 0)), scores)
+    return ids, scores.to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["parts", "positions", "first", "routed", "tile", "shared_tiles"])
 def _route(
-    logits: tl.tensor, bias: tl.tensor, ids: tl.tensor, weights: tl.tensor, scale: tl.tensor, GROUPS: tl.constexpr,
-    SIZE: tl.constexpr, KEPT: tl.constexpr, GROUP_TOP: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr,
-    NORMALISE: tl.constexpr,
+    logits: tl.tensor, parts: tl.tensor, part_stride: tl.tensor, stride: tl.tensor, bias: tl.tensor,
+    positions: tl.tensor, ids: tl.tensor, weights: tl.tensor, counts: tl.tensor, members: tl.tensor, tiles: tl.tensor,
+    places: tl.tensor, tile: tl.tensor, shared_tiles: tl.tensor, first: tl.tensor, routed: tl.tensor, scale: tl.tensor,
+    GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, GROUP_TOP: tl.constexpr, TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALISE: tl.constexpr, COPIES: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0)
-    group = tl.arange(0, triton.next_power_of_2(GROUPS))
+    token, tokens = tl.program_id(0), tl.num_programs(0)
+    group = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     member = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
-    expert = group[:, None] * SIZE + member
-    real = (group[:, None] < GROUPS) & (member < SIZE)
-    logit = tl.load(logits + token * GROUPS * SIZE + expert, real, NONE)
+    expert, real = group * SIZE + member, (group < GROUPS) & (member < SIZE)
+    offset = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
+    live = tl.load(positions + token) >= 0
+    chain.follow()
+
+    logit = tl.where(real, load_sum(logits + token * stride + expert, real, parts, part_stride), NONE)
     if SIGMOID:
         score = tl.sigmoid(logit)
     else:
         score = tl.exp(logit - tl.max(logit))
         score /= tl.sum(score)
-    choice = score if bias is None else score + tl.load(bias + expert, real, 0.0)
-    # A padding token's row may be NaN, and must still name distinct experts that exist.
-    choice = tl.where(real, tl.where(choice == choice, choice, 0.0), NONE)
-
+    choice = score + offset
+    choice = tl.where(real, tl.where(choice == choice, choice, 0.0), NONE)  # NaN must still name distinct experts
     if KEPT < GROUPS:
-        rest = choice
-        merit = tl.zeros(group.shape, tl.float32)
-        for _ in tl.static_range(GROUP_TOP):
-            best, at = tl.max(rest, 1, return_indices=True)
-            merit += best
-            rest = tl.where(member == at[:, None], NONE, rest)
-        tied = (merit[None, :] == merit[:, None]) & (group[None, :] < group[:, None])
-        ahead = tl.sum(((merit[None, :] > merit[:, None]) | tied).to(tl.int32), 1)
-        choice = tl.where(ahead[:, None] < KEPT, choice, NONE)
-
-    ranks = tl.full(choice.shape, -1, tl.int32)
-    for rank in range(TOP_K):
-        winner = tl.min(tl.where(real & (choice == tl.max(choice)), expert, GROUPS * SIZE))
-        ranks = tl.where(real & (expert == winner), rank, ranks)
-        choice = tl.where(ranks >= 0, NONE, choice)
+        choice = _drop_groups(choice, KEPT, GROUP_TOP)
+    rank = tl.arange(0, max(32, triton.next_power_of_2(COPIES)))
+    chosen, weight = _best(choice, score, expert, real, rank, TOP_K)
     if NORMALISE:
-        score /= tl.sum(tl.where(ranks >= 0, score, 0.0)) + 1e-20
-    tl.store(ids + token * TOP_K + ranks, expert, ranks >= 0)
-    tl.store(weights + token * TOP_K + ranks, score * scale, ranks >= 0)
+        weight /= tl.sum(weight) + 1e-20
+    tl.store(ids + token * TOP_K + rank, tl.where(live, chosen, -1), rank < TOP_K)
+    tl.store(weights + token * TOP_K + rank, weight * scale, rank < TOP_K)
+
+    # The shared expert takes every token, so its list needs no counting.
+    local = chosen - first
+    held, shared = live & (local >= 0) & (local < routed), (rank >= TOP_K) & (rank < COPIES)
+    slot = tl.where(shared, token, tl.atomic_add(counts + 1 + local, 1, held, sem="relaxed"))
+    tl.store(counts + 1 + routed, tokens, (token == 0) & (COPIES > TOP_K))
+    start, pair = tl.where(shared, routed, local) * tokens + slot, token * COPIES + rank
+    tl.store(members + start, pair, held | shared)
+    tl.store(places + pair, tl.where(held | shared, pair, -1), rank < COPIES)
+    opens = slot % tile == 0
+    index = shared_tiles + tl.atomic_add(counts + 0 * rank, 1, held & opens, sem="relaxed")
+    tl.store(tiles + tl.where(shared, token // tile, index), start, (held | shared) & opens)
 
 
-def route(logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
-    tokens, experts = logits.shape
-    ids = logits.new_empty(tokens, routing.top_k, dtype=torch.int32)
-    weights = logits.new_empty(tokens, routing.top_k)
+def route(
+    logits: torch.Tensor, router: Router, experts: Experts, positions: torch.Tensor, counts: torch.Tensor, tile: int
+) -> Choices:
+    """`logits` come in parts. The plan is the lists, in tiles of `tile`."""
+    routing, (tokens, total) = router.routing, logits.shape[1:]
+    copies, pairs = routing.top_k + experts.shared, tokens * min(routing.top_k, experts.routed)
+    shared_tiles = triton.cdiv(tokens, tile) if experts.shared else 0
+    most_tiles = shared_tiles + (pairs + min(experts.routed, pairs) * (tile - 1)) // tile
+    expected_tiles = shared_tiles + triton.cdiv(min(tokens * routing.top_k, total) * experts.routed, total)
+    ids, weights = counts.new_empty(tokens, routing.top_k), logits.new_empty(tokens, routing.top_k)
+    members, tiles = counts.new_empty(len(experts.down.values), tokens), counts.new_empty(most_tiles)
+    places = counts.new_empty(tokens, copies)
     _route[(tokens,)](
-        logits, bias, ids, weights, float(routing.scale),
-        routing.groups, experts // routing.groups, routing.kept_groups, routing.group_top, routing.top_k,
-        routing.sigmoid, routing.normalise, num_warps=1,
+        *describe(logits), router.bias, positions, ids, weights, counts, members, tiles, places, tile, shared_tiles,
+        experts.first, experts.routed, float(routing.scale), routing.groups, total // routing.groups,
+        routing.kept_groups, routing.group_top, routing.top_k, routing.sigmoid, routing.normalise, copies,
+        num_warps=1, launch_pdl=chain.overlaps(logits.device),
     )  # fmt: skip
-    return ids, weights
-
-
-@triton.jit(do_not_specialize=["pairs", "first", "tile", "align"])
-def _schedule(
-    ids: tl.tensor, places: tl.tensor, table: tl.tensor, pairs: tl.tensor, first: tl.tensor, tile: tl.tensor,
-    align: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """One block for each expert. Each counts all the pairs for itself, which spares a launch."""
-    expert = tl.program_id(0)
-    lane = tl.arange(0, BLOCK)
-    counts = tl.zeros([BINS], tl.int32)
-    for start in range(0, pairs, BLOCK):
-        local = tl.load(ids + start + lane, start + lane < pairs, -1) - first
-        counts += tl.histogram(local, BINS, mask=(local >= 0) & (local < EXPERTS))
-    bins = tl.arange(0, BINS)
-    rows = tl.sum(tl.where(bins == expert, counts, 0))
-    first_row = tl.sum(tl.where(bins < expert, tl.cdiv(counts, align), 0)) * align
-    first_tile = tl.sum(tl.where(bins < expert, tl.cdiv(counts, tile), 0))
-    end_tile = first_tile + tl.cdiv(rows, tile)
-    if expert == EXPERTS - 1:
-        tl.store(table, end_tile)
-    for index in range(first_tile, end_tile):
-        entry = table + 1 + 4 * index
-        tl.store(entry, expert)
-        tl.store(entry + 1, first_tile)
-        tl.store(entry + 2, first_row)
-        tl.store(entry + 3, rows)
-
-    for start in range(0, pairs, BLOCK):
-        inside = start + lane < pairs
-        local = tl.load(ids + start + lane, inside, -1) - first
-        mine = (local == expert).to(tl.int32)
-        foreign = inside & (expert == 0) & ((local < 0) | (local >= EXPERTS))
-        place = tl.where(foreign, -1, first_row + tl.cumsum(mine) - 1)
-        tl.store(places + start + lane, place, (mine != 0) | foreign)
-        first_row += tl.sum(mine)
-
-
-def schedule(ids: torch.Tensor, first: int, experts: int, tile: int, align: int) -> Schedule:
-    """Each expert's rows start at a multiple of `align`."""
-    pairs = ids.numel()
-    used = min(experts, pairs)
-    tiles = (pairs + used * (tile - 1)) // tile
-    places, table = torch.empty_like(ids), ids.new_empty(1 + 4 * tiles)
-    bins = max(32, triton.next_power_of_2(experts))
-    block = 512 if align == 1 else 2048
-    _schedule[(experts,)](ids, places, table, pairs, first, tile, align, experts, bins, block, num_warps=8)
-    return Schedule(places, table, tile, tiles, pairs + used * (align - 1))
-
-
-@triton.jit
-def count_tiles(table: tl.tensor, rows: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return (rows + TILE - 1) // TILE if table is None else tl.load(table)
-
-
-@triton.jit
-def locate(work: tl.tensor, table: tl.tensor, rows: tl.tensor, column_tiles: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """A piece of work's expert, first row, end of rows and column tile.
-
-    Consecutive pieces take one weight tile through a band of rows, an expert's or a fixed number, so that they run
-    at the same time and the tile is read from memory once.
-    """
-    index = work // column_tiles
-    if table is None:
-        expert = 0
-        first_tile = index // BAND_TILES * BAND_TILES
-        first_row = first_tile * TILE
-        band = min(rows - first_row, BAND_TILES * TILE)
-    else:
-        entry = table + 1 + 4 * index
-        expert, first_tile, first_row, band = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-    within, tiles = work - first_tile * column_tiles, (band + TILE - 1) // TILE
-    return expert, first_row + within % tiles * TILE, first_row + band, within // tiles
+    return Choices(ids, weights, Lists(counts, members, tiles, places, tile, shared_tiles, expected_tiles))

@@ -6,14 +6,19 @@ import torch
 import triton
 import triton.language as tl
 
-from baton_kernels.dense.interface import WEIGHT_BLOCK
+from baton_kernels import chain
+from baton_kernels.dense.interface import WEIGHT_BLOCK, Activations, Choices
+from baton_kernels.dense.routing import MOST_EXPERTS
 from baton_kernels.layout import FP8_MAX
+from baton_kernels.parts import describe, load_sum
 
 GROUP = tl.constexpr(WEIGHT_BLOCK)
 LARGEST = tl.constexpr(FP8_MAX)
 SCALE_ROWS = 128  # this many rows of scales can be read at once, from any row
+COUNTS = tl.constexpr(MOST_EXPERTS + 1)
 GROUPS_PER_BLOCK = 8
-COLUMNS_PER_BLOCK = GROUPS_PER_BLOCK * WEIGHT_BLOCK
+SUM_COLUMNS = 1024  # for one block
+NORM_REGISTERS = 64  # so that four rows share a multiprocessor
 
 
 class Rows(NamedTuple):
@@ -41,86 +46,134 @@ def group_scale(largest: tl.tensor) -> tl.tensor:
     return tl.maximum(largest, 1e-20) * (1 / LARGEST)
 
 
+def empty_activations(
+    rows: int, width: int, like: torch.Tensor, quantized: bool
+) -> tuple[Activations, tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, int]]:
+    """Activations, and the arguments by which a kernel fills them: the values, then the fp8 ones, scales and pitch."""
+    values = like.new_empty(rows, width)
+    if not quantized:
+        return Activations(values), (values, None, None, 0)
+    fp8 = Rows.empty(rows, width, like, quantized=True)
+    return Activations(values, fp8), (values, fp8.values, fp8.scales, fp8.pitch)
+
+
 @triton.jit
+def _store_groups(
+    y: tl.tensor, values: tl.tensor, scales: tl.tensor, pitch: tl.tensor, row: tl.tensor, group: tl.tensor,
+    width: tl.tensor,
+) -> None:  # fmt: skip
+    """Store `y` [groups, GROUP] in one row of `values`, quantized if there are `scales`."""
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    if scales is not None:
+        scale = group_scale(tl.max(tl.abs(y), 1))
+        y *= (1 / scale)[:, None]
+        tl.store(scales + group * pitch + row, scale, group * GROUP < width)
+    # Eight values a thread, as bfloat16 is read. Else fp8 would first be dealt out anew, sixteen to a thread.
+    at = tl.max_contiguous(row * width + column, [1, 8])
+    tl.store(values + at, y.to(values.dtype.element_ty), column < width)
+
+
+@triton.jit(do_not_specialize=["parts"])
 def _prepare(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, places: tl.tensor, stride: tl.tensor, width: tl.tensor,
-    pitch: tl.tensor, GATED: tl.constexpr, COPIES: tl.constexpr, GROUPS: tl.constexpr,
+    x: tl.tensor, parts: tl.tensor, part_stride: tl.tensor, stride: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    pitch: tl.tensor, width: tl.tensor, GATED: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    inside = column < width
-    y = tl.load(x + row * stride + column, inside, 0.0).to(tl.float32)
+    x += row * stride + column
+    chain.follow()
     if GATED:
-        y *= tl.sigmoid(y) * tl.load(x + row * stride + width + column, inside, 0.0).to(tl.float32)
-    if scales is not None:
-        scale = group_scale(tl.max(tl.abs(y), 1))
-        y *= (1 / scale)[:, None]
-    y = y.to(values.dtype.element_ty)
-    groups = tl.cdiv(width, GROUP)
-    for copy in tl.static_range(COPIES):
-        place = row if places is None else tl.load(places + row * COPIES + copy).to(tl.int64)
-        tl.store(values + place * width + column, y, inside & (place >= 0))
-        if scales is not None:
-            tl.store(scales + group * pitch + place, scale, (group < groups) & (place >= 0))
+        halves = x[None, :, :] + tl.arange(0, 2)[:, None, None] * width
+        gate, up = load_sum(halves, (column < width)[None, :, :], parts, part_stride).permute(1, 2, 0).split()
+        y = gate * tl.sigmoid(gate) * up
+    else:
+        y = load_sum(x, column < width, parts, part_stride)
+    _store_groups(y, values, scales, pitch, row, group, width)
 
 
-def prepare(x: torch.Tensor, out: Rows, places: torch.Tensor | None = None, gated: bool = False) -> Rows:
-    """Fill `out` with the rows of `x`, or if `gated` with silu(first half) * second half.
-
-    `places` (int32 [rows, copies]) sends each row to several rows of `out`, or with -1 to none.
-    """
-    width = out.values.shape[1]
-    copies = 1 if places is None else places.shape[1]
-    grid = (len(x), triton.cdiv(width, COLUMNS_PER_BLOCK))
-    _prepare[grid](x, *out, places, x.stride(0), width, out.pitch, gated, copies, GROUPS_PER_BLOCK, num_warps=2)
+def prepare(parts: torch.Tensor, out: Rows, gated: bool = False) -> Rows:
+    """Fill `out` with the sum of `parts`, or if `gated` with silu(its first half) * its second half."""
+    rows, width = out.values.shape
+    groups = 2 if gated else GROUPS_PER_BLOCK
+    _prepare[rows, triton.cdiv(width, groups * WEIGHT_BLOCK)](
+        *describe(parts), *out, out.pitch, width, gated, groups, num_warps=2, launch_pdl=chain.overlaps(parts.device)
+    )
     return out
 
 
 @triton.jit
+def normalise_row(
+    x: tl.tensor, parts: tl.tensor, part_stride: tl.tensor, residual: tl.tensor, weight: tl.tensor, eps: tl.tensor,
+    out: tl.tensor, values: tl.tensor, scales: tl.tensor, pitch: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """The RMS norm of the row at `x` goes to this block's row of `out`, and quantized to that of `values`."""
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.arange(0, triton.next_power_of_2((WIDTH + GROUP - 1) // GROUP))
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    inside = column < WIDTH
+    gain = tl.load(weight + column, inside, 0.0)
+    chain.follow()
+    y = load_sum(x + column, inside, parts, part_stride)
+    if residual is not None:
+        total = (y + tl.load(residual + column, inside, 0.0)).to(residual.dtype.element_ty)
+        tl.store(residual + column, total, inside)
+        y = total.to(tl.float32)
+    y = (y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain.to(tl.float32)).to(out.dtype.element_ty)
+    tl.store(out + row * WIDTH + column, y, inside)
+    if values is not None:
+        _store_groups(y.to(tl.float32), values, scales, pitch, row, group, WIDTH)
+
+
+@triton.jit
 def _rms_norm(
-    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, x_stride: tl.tensor,
-    residual_stride: tl.tensor, width: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr,
+    x: tl.tensor, x_stride: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor, weight: tl.tensor,
+    eps: tl.tensor, out: tl.tensor, values: tl.tensor, scales: tl.tensor, pitch: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, BLOCK)
-    inside = column < width
-    y = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
-    gain = tl.load(weight + column, inside).to(tl.float32)
     if residual is not None:
-        stream = residual + row * residual_stride + column
-        total = (y + tl.load(stream, inside, 0.0)).to(residual.dtype.element_ty)
-        tl.store(stream, total, inside)
-        y = total.to(tl.float32)
-    tl.store(out + row * width + column, y * tl.rsqrt(tl.sum(y * y) / width + eps) * gain, inside)
+        residual += row * residual_stride
+    normalise_row(x + row * x_stride, None, None, residual, weight, eps, out, values, scales, pitch, WIDTH)
 
 
-def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None) -> torch.Tensor:
-    out = x.new_empty(x.shape)
-    block = triton.next_power_of_2(x.shape[1])
-    strides = x.stride(0), 0 if residual is None else residual.stride(0)
-    _rms_norm[(len(x),)](x, residual, weight, out, *strides, x.shape[1], eps, block, num_warps=8 if block > 2048 else 4)
+def rms_norm(
+    x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None, quantized: bool
+) -> Activations:
+    rows, width = x.shape
+    out, targets = empty_activations(rows, width, x, quantized)
+    _rms_norm[(rows,)](
+        x, x.stride(0), residual, 0 if residual is None else residual.stride(0), weight, eps, *targets, width,
+        num_warps=8 if width > 2048 else 4, maxnreg=NORM_REGISTERS, launch_pdl=chain.overlaps(x.device),
+    )  # fmt: skip
     return out
 
 
 @triton.jit
 def _combine(
-    y: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor, width: tl.tensor, TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
+    y: tl.tensor, places: tl.tensor, weights: tl.tensor, addend: tl.tensor, out: tl.tensor, counts: tl.tensor,
+    width: tl.tensor, TOP_K: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    chain.follow()
     total = tl.zeros([BLOCK], tl.float32)
-    for rank in tl.static_range(TOP_K):
-        place = tl.load(places + token * TOP_K + rank).to(tl.int64)
-        row = tl.load(y + place * width + column, (column < width) & (place >= 0), 0.0)
-        total += row.to(tl.float32) * tl.load(weights + token * TOP_K + rank)
+    for rank in tl.static_range(COPIES):
+        place = tl.load(places + token * COPIES + rank).to(tl.int64)
+        row = tl.load(y + place * width + column, (column < width) & (place >= 0), 0.0).to(tl.float32)
+        total += row * tl.load(weights + token * TOP_K + rank) if rank < TOP_K else row
+    if addend is not None:
+        total += tl.load(addend + token * width + column, column < width)
     tl.store(out + token * width + column, total, column < width)
+    if token + tl.program_id(1) == 0:
+        tl.store(counts + tl.arange(0, COUNTS), 0)
 
 
-def combine(y: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """For each token, the weighted sum of the rows of `y` at its places."""
-    (tokens, top_k), width = places.shape, y.shape[1]
+def combine(y: torch.Tensor, choices: Choices, addend: torch.Tensor | None) -> torch.Tensor:
+    """For each token, `addend` and the weighted rows of `y` at its places. Empties the lists for the next routing."""
+    (tokens, top_k), width, lists = choices.ids.shape, y.shape[1], choices.plan
     out = y.new_empty(tokens, width)
-    _combine[tokens, triton.cdiv(width, COLUMNS_PER_BLOCK)](y, places, weights, out, width, top_k, COLUMNS_PER_BLOCK)
+    _combine[tokens, triton.cdiv(width, SUM_COLUMNS)](
+        y, lists.places, choices.weights, addend, out, lists.counts, width, top_k, lists.places.shape[1],
+        SUM_COLUMNS, launch_pdl=chain.overlaps(y.device),
+    )  # fmt: skip
     return out

@@ -4,6 +4,8 @@ A block stays on its multiprocessor and takes tiles of 128 rows by two weight bl
 shared-memory stages, and two warp groups take 64 rows each. Every 128 values of depth have scales of their own, so a
 group must stop to fold each partial product into its total, and meanwhile the other group has the tensor cores.
 
+An expert's tokens lie anywhere in the input. The copy engine cannot gather, so four warps then copy the rows.
+
 Blocks draw their tiles from one counter. Tiles that share weights then start together, and find them in L2.
 """
 
@@ -17,10 +19,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Tiles
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from baton_kernels import ptx
+from baton_kernels import chain, ptx
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
-from baton_kernels.dense.routing import Schedule, count_tiles, locate
 from baton_kernels.dense.rowwise import GROUP, Rows, group_scale
+from baton_kernels.dense.schedule import Schedule, count_tiles, locate
 
 GROUP_ROWS = 64  # of one warp group, which stores all of them: an expert's rows must start at a multiple
 TILE_ROWS = 2 * GROUP_ROWS
@@ -31,8 +33,14 @@ TILE = gl.constexpr(TILE_ROWS)
 MMA = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, WEIGHT_BLOCK, 32]))
 BY_ROW = gl.constexpr(gl.SliceLayout(1, MMA.value))
 FOUR_EACH = gl.constexpr(gl.BlockedLayout([4], [32], [1], [0]))
-ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+GATHER_WARPS = gl.constexpr(4)
+SIXTEEN_EACH = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [GATHER_WARPS.value, 1], [1, 0]))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.constexpr_function
+def _one_each(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])
 
 
 @gluon.jit
@@ -53,7 +61,7 @@ def _await(barriers: Shared, turn: gl.tensor) -> None:
 def _announce(works: Shared, empty: Shared, turn: gl.tensor, work: gl.tensor) -> None:
     """The number of a piece of work travels with its first stage."""
     _await(empty, turn + STAGES)
-    works.index(turn & (STAGES - 1)).store(gl.full([1], work, gl.int32, ONE_EACH))
+    works.index(turn & (STAGES - 1)).store(gl.full([1], work, gl.int32, _one_each(gl.num_warps())))
     gl.thread_barrier()
 
 
@@ -64,12 +72,31 @@ def _next_work(works: Shared, full: Shared, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _find_sources(sources: gl.tensor, row: gl.tensor, end_row: gl.tensor, depth: gl.tensor) -> gl.tuple:
+    """Where each half of a tile's rows start in the input, and the tokens of all. Rows past the end get token 0."""
+    upper = row + gl.arange(0, HALF, gl.SliceLayout(1, SIXTEEN_EACH))
+    every = row + gl.arange(0, TILE, _one_each(GATHER_WARPS))
+    return (
+        gl.load(sources + upper, upper < end_row, 0) * depth,
+        gl.load(sources + upper + HALF, upper + HALF < end_row, 0) * depth,
+        gl.load(sources + every, every < end_row, 0),
+    )
+
+
+@gluon.jit
+def _gather(tile: Shared, x: gl.tensor, starts: gl.tensor) -> None:
+    at = gl.multiple_of(starts, GROUP)[:, None] + gl.arange(0, GROUP, gl.SliceLayout(0, SIXTEEN_EACH))[None, :]
+    async_copy.async_copy_global_to_shared(tile, x + at)
+
+
+@gluon.jit
 def _feed(
-    x: Tiles, x_scales: gl.tensor, w: Tiles, w_scales: gl.tensor, counter: gl.tensor, ring: gl.tuple, shape: gl.tuple,
-    table: gl.tensor, GATED: gl.constexpr,
+    x: Tiles, x_scales: gl.tensor, sources: gl.tensor, w: Tiles, w_scales: gl.tensor, counter: gl.tensor,
+    ring: gl.tuple, shape: gl.tuple, table: gl.tensor, GATED: gl.constexpr,
 ) -> None:  # fmt: skip
     x_tiles, w_tiles, row_scales, block_scales, works, full, empty = ring
-    rows, width, steps, pitch = shape
+    rows, width, steps, pitch, _ = shape
+    ONE_EACH: gl.constexpr = _one_each(gl.num_warps())
     column_tiles = gl.cdiv(width, 2 * GROUP)
     end = count_tiles(table, rows, TILE) * column_tiles
     work, turn = gl.program_id(0), 0
@@ -77,26 +104,42 @@ def _feed(
         expert, row, end_row, column_tile = locate(work, table, rows, column_tiles, TILE)
         left, right = _blocks(column_tile, width, GATED)
         both = row + HALF < end_row
+        if sources is not None:
+            upper, lower, tokens = _find_sources(sources, row, end_row, steps * GROUP)
         _announce(works, empty, turn, work)
         for step in range(steps):
             _await(empty, turn + STAGES)  # the lap before; a fresh barrier counts as having passed it
             stage = turn & (STAGES - 1)
             landed, at = full.index(stage), step * GROUP
-            source = x_scales + gl.multiple_of(step * pitch + row, 4) + gl.arange(0, TILE, FOUR_EACH)
+            if sources is None:
+                source = x_scales + gl.multiple_of(step * pitch + row, 4) + gl.arange(0, TILE, FOUR_EACH)
+            else:
+                source = x_scales + (step * pitch + tokens)
+                _gather(x_tiles.index(2 * stage), x + at, upper)
+                if both:
+                    _gather(x_tiles.index(2 * stage + 1), x + at, lower)
             async_copy.async_copy_global_to_shared(row_scales.index(stage), source)
-            source = w_scales + expert * gl.cdiv(width, GROUP) * steps + step + gl.arange(0, 1, ONE_EACH)
-            async_copy.async_copy_global_to_shared(block_scales.index(2 * stage), source + left * steps)
-            async_copy.async_copy_global_to_shared(block_scales.index(2 * stage + 1), source + right * steps)
+            scale = w_scales + expert * gl.cdiv(width, GROUP) * steps + step + gl.arange(0, 1, ONE_EACH)
+            async_copy.async_copy_global_to_shared(block_scales.index(2 * stage), scale + left * steps)
+            async_copy.async_copy_global_to_shared(block_scales.index(2 * stage + 1), scale + right * steps)
             async_copy.mbarrier_arrive(landed)
-            mbarrier.expect(landed, (TILE + 2 * GROUP) * GROUP, pred=both)
-            mbarrier.expect(landed, (HALF + 2 * GROUP) * GROUP, pred=not both)
+            if sources is None:
+                mbarrier.expect(landed, (TILE + 2 * GROUP) * GROUP, pred=both)
+                mbarrier.expect(landed, (HALF + 2 * GROUP) * GROUP, pred=not both)
+            else:
+                gl.thread_barrier()  # every warp's copies must be counted before the one arrival that is awaited
+                mbarrier.expect(landed, 2 * GROUP * GROUP)
             top = expert * width
             tma.async_copy_global_to_shared(w, [top + left * GROUP, at], landed, w_tiles.index(2 * stage))
             tma.async_copy_global_to_shared(w, [top + right * GROUP, at], landed, w_tiles.index(2 * stage + 1))
-            tma.async_copy_global_to_shared(x, [row, at], landed, x_tiles.index(2 * stage))
-            tma.async_copy_global_to_shared(x, [row + HALF, at], landed, x_tiles.index(2 * stage + 1), pred=both)
+            if sources is None:
+                tma.async_copy_global_to_shared(x, [row, at], landed, x_tiles.index(2 * stage))
+                tma.async_copy_global_to_shared(x, [row + HALF, at], landed, x_tiles.index(2 * stage + 1), pred=both)
             turn += 1
-        work = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+        drawn = gl.atomic_add(counter, 1, sem="relaxed")
+        if drawn == end - 1:  # there is one draw for each piece of work, so this was the last
+            gl.store(counter, 0)
+        work = gl.num_programs(0) + drawn
     _announce(works, empty, turn, -1)
     mbarrier.arrive(full.index(turn & (STAGES - 1)))
 
@@ -169,11 +212,11 @@ def _compute(
     GATED: gl.constexpr, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     works, full, empty = ring[4], ring[5], ring[6]
-    rows, width, steps, pitch = shape
+    rows, width, steps, _, pitch = shape
     turn = 0
     work = _next_work(works, full, turn)
     while work >= 0:
-        _, row, end_row, column_tile = locate(work, table, rows, gl.cdiv(width, 2 * GROUP), TILE)
+        row, end_row, column_tile = locate(work, table, rows, gl.cdiv(width, 2 * GROUP), TILE)[1:]
         row += SIDE * HALF
         if row >= end_row:
             for idle in range(turn, turn + steps):
@@ -197,10 +240,11 @@ def _compute(
 
 @gluon.jit(do_not_specialize=["rows", "width", "steps"])
 def _wide_product(
-    x: Tiles, x_scales: gl.tensor, w: Tiles, w_scales: gl.tensor, out: Tiles, out_scales: gl.tensor, table: gl.tensor,
-    counter: gl.tensor, rows: gl.tensor, width: gl.tensor, steps: gl.tensor, pitch: gl.tensor, GATED: gl.constexpr,
+    x: Tiles, x_scales: gl.tensor, sources: gl.tensor, w: Tiles, w_scales: gl.tensor, out: Tiles, out_scales: gl.tensor,
+    table: gl.tensor, counter: gl.tensor, rows: gl.tensor, width: gl.tensor, steps: gl.tensor, pitch: gl.tensor,
+    out_pitch: gl.tensor, GATED: gl.constexpr,
 ) -> None:  # fmt: skip
-    x_tiles = gl.allocate_shared_memory(x.dtype, [2 * STAGES, HALF, GROUP], x.layout)
+    x_tiles = gl.allocate_shared_memory(w.dtype, [2 * STAGES, HALF, GROUP], w.layout)
     w_tiles = gl.allocate_shared_memory(w.dtype, [2 * STAGES, GROUP, GROUP], w.layout)
     staging = gl.allocate_shared_memory(out.dtype, [2, HALF, GROUP], out.layout)
     row_scales = gl.allocate_shared_memory(gl.float32, [STAGES, TILE], FLAT)
@@ -212,14 +256,16 @@ def _wide_product(
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
-    ring, shape = (x_tiles, w_tiles, row_scales, block_scales, works, full, empty), (rows, width, steps, pitch)
+    ring = x_tiles, w_tiles, row_scales, block_scales, works, full, empty
+    shape = rows, width, steps, pitch, out_pitch
+    chain.follow()
     gl.warp_specialize(
         [
             (_compute, (out, out_scales, staging, ring, shape, table, GATED, 0)),
             (_compute, (out, out_scales, staging, ring, shape, table, GATED, 1)),
-            (_feed, (x, x_scales, w, w_scales, counter, ring, shape, table, GATED)),
+            (_feed, (x, x_scales, sources, w, w_scales, counter, ring, shape, table, GATED)),
         ],
-        worker_num_warps=[4, 1],
+        worker_num_warps=[4, 1 if sources is None else GATHER_WARPS],
         worker_num_regs=[232, 40],
     )
 
@@ -239,13 +285,25 @@ def count_work(rows: int, width: int) -> int:
     return triton.cdiv(rows, TILE_ROWS) * triton.cdiv(width, 2 * WEIGHT_BLOCK)
 
 
-def product(x: Rows, weight: Weight, out: Rows, schedule: Schedule | None, multiprocessors: int) -> Rows:
-    """Fill `out` with the product, or if `out` is quantized with silu(its first half) * its second half."""
-    rows, (width, depth) = len(x.values), weight.values.shape[-2:]
-    counter = x.values.new_zeros(1, dtype=torch.int32)
-    _wide_product[(multiprocessors,)](
-        _tiles(x.values, GROUP_ROWS), x.scales, _tiles(weight.values.view(-1, depth), WEIGHT_BLOCK), weight.scales,
-        _tiles(out.values, GROUP_ROWS), out.scales, schedule.table if schedule else None,
-        counter, rows, width, depth // WEIGHT_BLOCK, x.pitch, out.scales is not None,
-    )  # fmt: skip
-    return out
+class WideProduct:
+    """Its launches share a counter, so they must follow one another on one stream."""
+
+    def __init__(self, device: torch.device, multiprocessors: int) -> None:
+        self._blocks = multiprocessors
+        self._counter = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def __call__(
+        self, x: Rows, weight: Weight, out: Rows, schedule: Schedule | None = None, sources: torch.Tensor | None = None
+    ) -> Rows:
+        """Fill `out` with the product, or if `out` is quantized with silu(its first half) * its second half.
+
+        `sources` names the row of `x` for each row of `out`, if they are not the same.
+        """
+        rows, (width, depth) = len(out.values), weight.values.shape[-2:]
+        _wide_product[(self._blocks,)](
+            _tiles(x.values, GROUP_ROWS) if sources is None else x.values, x.scales, sources,
+            _tiles(weight.values.view(-1, depth), WEIGHT_BLOCK), weight.scales,
+            _tiles(out.values, GROUP_ROWS), out.scales, schedule.table if schedule else None, self._counter,
+            rows, width, depth // WEIGHT_BLOCK, x.pitch, out.pitch, out.scales is not None, launch_pdl=True,
+        )  # fmt: skip
+        return out

@@ -8,8 +8,8 @@ blocks share an SM, so that one's loads and ReLU overlap another's products.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.language.extra.cuda import gdc_wait
 
+from baton_kernels import chain
 from baton_kernels.cache.triton_kernels import PAGE_SIZE
 from baton_kernels.indexer.scores import GROUP, LAST, TILE_ARGUMENTS, add, rank_of
 
@@ -150,7 +150,6 @@ def score_decode(
     TOP_K: gl.constexpr, HEADS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Lay the pages of all rows end to end, and give every block an equal stretch, whatever the rows' lengths."""
-    gdc_wait()
     index = gl.arange(0, DECODE_ROWS, gl.SliceLayout(0, EVERY_WARP))[None, :]
     all_positions = gl.load(positions + start + index, index < count, -1)
     all_sequences = gl.load(sequences + start + index, index < count, 0)
@@ -159,6 +158,7 @@ def score_decode(
     share, extra = total // gl.num_programs(0), total % gl.num_programs(0)
     done = gl.program_id(0) * share + gl.minimum(gl.program_id(0), extra)
     stop = done + share + (gl.program_id(0) < extra).to(gl.int32)
+    chain.follow()
     while done < stop:
         row = gl.sum((ends <= done).to(gl.int32))
         position = gl.load(positions + start + row)
@@ -180,12 +180,17 @@ def score_prefill(
     table_stride: int, ranks: gl.tensor, minima: gl.tensor, start: int, width: int, count: int, stretch: int,
     TOP_K: gl.constexpr, HEADS: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Score QUAD consecutive rows against `stretch` pages, once for each sequence among them."""
-    gdc_wait()
-    row, first = gl.program_id(0) * QUAD, gl.program_id(1) * stretch
+    """Score QUAD consecutive rows against a stretch of pages, once for each sequence among them.
+
+    The stretch is `stretch` pages, or as many more as the grid needs to cover the longest of their contexts.
+    """
+    row = gl.program_id(0) * QUAD
     index = row + _along(2, QUAD)
     position = gl.load(positions + start + index, index < count, -1)
     sequence = gl.load(sequences + start + index, index < count, -1)
+    stretch = gl.maximum(stretch, gl.max(position) // PAGE_SIZE // gl.num_programs(1) + 1)
+    first = gl.program_id(1) * stretch
+    chain.follow()
     waiting = gl.where(position >= gl.maximum(TOP_K, first * PAGE_SIZE), sequence, -1)
     head, place = (start + row).to(gl.int64) * HEADS, row.to(gl.int64) * width
     current = gl.max(waiting)

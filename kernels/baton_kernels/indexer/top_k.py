@@ -7,9 +7,8 @@ most three passes, over a tile that stays in registers.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_wait
 
-from baton_kernels import ptx
+from baton_kernels import chain, ptx
 from baton_kernels.cache.triton_kernels import PAGE_SIZE
 from baton_kernels.indexer.scores import GROUP, LAST, TILE_ARGUMENTS, add
 
@@ -146,7 +145,7 @@ def _list_length(top_k: int) -> int:
 @gluon.jit(do_not_specialize=TILE_ARGUMENTS)
 def select_slots(
     ranks: gl.tensor, minima: gl.tensor, positions: gl.tensor, sequences: gl.tensor, table: gl.tensor,
-    table_stride: int, out: gl.tensor, start: int, width: int, TOP_K: gl.constexpr, OVERLAPPED: gl.constexpr,
+    table_stride: int, out: gl.tensor, start: int, width: int, TOP_K: gl.constexpr,
 ) -> None:  # fmt: skip
     LIST: gl.constexpr = _list_length(TOP_K)
     tally, groups, kept = ptx.allocate(TALLY), ptx.allocate(LIST), ptx.allocate(LIST)
@@ -155,8 +154,7 @@ def select_slots(
     context = gl.load(positions + start + row) + 1
     table += gl.load(sequences + start + row) * table_stride
     gl.thread_barrier()
-    if OVERLAPPED:
-        gdc_wait()
+    chain.wait()
 
     place = _numbers(LIST)
     chosen = place.to(gl.uint32)

@@ -16,6 +16,8 @@ GROUP = scores.GROUP.value
 # Blocks that share an SM.
 DECODE_BLOCKS, PREFILL_BLOCKS, SELECT_BLOCKS, PLAIN_BLOCKS = 4, 3, 2, 8
 PREFILL_PAGES = 32  # for one block: enough to repay loading its queries, and few enough to end together
+STRETCHES = 16  # at most, where only the device knows the contexts
+FEWEST_SHARING = 128  # tokens in a batch without spans that is taken to hold prompts, if it also has few sequences
 
 
 def _registers(blocks: int, warps: int = 4) -> int:
@@ -53,24 +55,30 @@ class TritonIndexer:
         out = q.new_empty((len(batch), self.spec.top_k), dtype=torch.int32)
         tokens, warps = (batch.positions, batch.sequences), top_k.WARPS.value
         inputs = q.contiguous(), weights.contiguous(), *tokens, cache.keys, cache.key_table, cache.key_table.stride(0)
+        shares = self._shares_keys(batch)
         for tile in batch.once((CALLER, self.rank_bytes), lambda: self._tiles(batch)):
             scratch = self.workspace.take(CALLER, *_scratch(tile.count * tile.width))
-            self._score(tile, *inputs, *scratch, tile.start, tile.width)
+            self._score(tile, shares, *inputs, *scratch, tile.start, tile.width)
             top_k.select_slots[(tile.count,)](
                 *scratch, *tokens, cache.latent_table, cache.latent_table.stride(0), out, tile.start, tile.width,
-                TOP_K=self.spec.top_k, OVERLAPPED=self.hopper, launch_pdl=self.hopper,
+                TOP_K=self.spec.top_k, launch_pdl=self.hopper,
                 num_warps=warps, maxnreg=_registers(SELECT_BLOCKS, warps),
             )  # fmt: skip
         return out
+
+    def _shares_keys(self, batch: Batch) -> bool:
+        """Whether most neighbouring tokens belong to one sequence. Any batch is scored rightly either way."""
+        return bool(batch.spans) or len(batch) > max(FEWEST_SHARING, triton.next_power_of_2(self.spec.limits.sequences))
 
     def _tiles(self, batch: Batch) -> list[chunks.Tile]:
         if batch.spans:
             return chunks.tile(batch.spans, self.rank_bytes)
         width = chunks.row_width(batch.max_context)
-        rows = chunks.most_scores(hopper_scores.DECODE_ROWS.value, width, self.rank_bytes) // width
+        most = len(batch) if self._shares_keys(batch) else hopper_scores.DECODE_ROWS.value
+        rows = chunks.most_scores(most, width, self.rank_bytes) // width
         return [chunks.Tile(start, min(rows, len(batch) - start), width, ()) for start in range(0, len(batch), rows)]
 
-    def _score(self, tile: chunks.Tile, *arguments: torch.Tensor | int) -> None:
+    def _score(self, tile: chunks.Tile, shares: bool, *arguments: torch.Tensor | int) -> None:
         layout, pages = self.spec.layout, tile.width // PAGE_SIZE
         shape = {"TOP_K": self.spec.top_k, "HEADS": self.spec.index_heads}
         if not self.hopper:
@@ -78,10 +86,13 @@ class TritonIndexer:
             scores.score_any[tile.count, splits](
                 *arguments, **shape, DIM=layout.index_dim, ROW_BYTES=layout.index_row_bytes, STORED=stored_type(layout)
             )
-        elif tile.pieces:
+        elif shares:
             quads = triton.cdiv(tile.count, hopper_scores.QUAD.value)
             stretch = min(PREFILL_PAGES, triton.cdiv(quads * pages, PREFILL_BLOCKS * self.processors))
-            hopper_scores.score_prefill[quads, triton.cdiv(pages, stretch)](
+            stretches = triton.cdiv(pages, stretch)
+            if not tile.pieces:
+                stretch, stretches = PREFILL_PAGES // 2, min(stretches, STRETCHES)
+            hopper_scores.score_prefill[quads, stretches](
                 *arguments, tile.count, stretch, **shape, maxnreg=_registers(PREFILL_BLOCKS), launch_pdl=True
             )
         else:

@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from baton_kernels import ptx
+from baton_kernels import chain, ptx
 from baton_kernels.attention.hopper import tile
 from baton_kernels.attention.hopper.tile import GROUP, GROUPS, LATENT, STAGES, TILE
 
@@ -57,7 +57,7 @@ def attend(
     task, split = gl.program_id(0) // splits, gl.program_id(0) % splits
     token, first_head = (task // head_blocks).to(gl.int64), task % head_blocks * block
     heads = all_heads - first_head
-    ptx.follow_previous_launch()
+    chain.follow()
 
     # Everything that needs no other load is asked for first, and the queries are prepared while the rows travel.
     if dense:

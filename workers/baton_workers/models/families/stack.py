@@ -80,7 +80,8 @@ class Stack(ABC):
         total = sum(entry.held_values for entry in weights.entries.values())
         quiet = placement.groups.tensor.rank > 0
         try:
-            ctx = Context.choose(self.attention.kernel_spec(placement, options.limits), self.attention.rope, options)
+            spec = self.attention.kernel_spec(placement, options.limits)
+            ctx = Context.choose(spec, self.attention.rope, self.config.fp8, options)
             # The delay keeps a load that is over at once out of the log.
             with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, disable=quiet) as bar:
                 weights.on_read = bar.update

@@ -10,14 +10,17 @@ room holds what those bits leave of each key, for as many keys as fit, and a hea
 import torch
 
 from baton_kernels.batch import Batch
-from baton_kernels.indexer.interface import Indexer
+from baton_kernels.dense.interface import Activations
+from baton_kernels.latent.interface import Prepared
+from baton_kernels.latent.reference import per_head
 from baton_kernels.layout import CacheLayout, LayerCache
 from baton_kernels.spec import AttentionSpec, Limits
 from baton_workers.models.interface import Placement
 from baton_workers.models.layers.attention import Attention
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context
-from baton_workers.models.layers.projections import Projections, per_head
+from baton_workers.models.layers.projections import Projections
+from baton_workers.models.layers.routes import Route
 from baton_workers.models.loading.fields import Count
 from baton_workers.models.loading.manifest import Entries, Entry, by_head
 from baton_workers.models.loading.weights import Weights
@@ -149,7 +152,7 @@ class AdaptedAttention(Attention):
             self.key_up = spec.key_pickers(heads).to(device, ctx.attention_dtype)
             self.index_up = spec.pickers(spec.heads, spec.width, start=0).mT.contiguous().to(device, layout.dtype)
 
-    def write(self, x: torch.Tensor, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def write(self, x: Activations, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
         ctx, width = self.ctx, self.width
         vkq = self.inputs.joined(x)
         if self.bias is not None:
@@ -165,18 +168,20 @@ class AdaptedAttention(Attention):
             q = q.unflatten(1, (self.kv_heads, -1))[:, :, self.in_group].flatten(1, 2)
         return q.to(ctx.attention_dtype), [every_head]
 
-    def index_queries(
-        self, indexer: Indexer, inputs: list[torch.Tensor], batch: Batch
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        (q,) = inputs
-        weights = batch.once(AdaptedAttention, lambda: q.new_ones(q.shape[:2]))
-        return indexer.prepare(per_head(q, self.index_up) if self.padding else q, weights, None, batch)
+    def queries(
+        self, q: torch.Tensor, for_indexer: list[torch.Tensor], route: Route
+    ) -> tuple[torch.Tensor, Prepared | None]:
+        absorbed = per_head(q[route.rows], self.key_up.mT) if self.padding else q[route.rows]
+        if not for_indexer or not self.ctx.indexer:
+            return absorbed, None
+        every_head = for_indexer[0][route.rows]
+        weights = route.batch.once(AdaptedAttention, lambda: every_head.new_ones(every_head.shape[:2]))
+        index_q = per_head(every_head, self.index_up) if self.padding else every_head
+        return absorbed, self.ctx.indexer.prepare(index_q, weights, None, route.batch)
 
-    def absorb(self, q: torch.Tensor, batch: Batch) -> torch.Tensor:
-        return per_head(q, self.key_up.mT) if self.padding else q
-
-    def read(self, mixed: torch.Tensor) -> torch.Tensor:
-        return per_head(mixed, self.value_up) if self.padding else mixed
+    def read(self, mixed: torch.Tensor) -> Activations:
+        heads = per_head(mixed, self.value_up) if self.padding else mixed
+        return Activations(heads.flatten(1).to(self.ctx.spec.layout.dtype))
 
     def decompress(
         self, q: torch.Tensor, rows: torch.Tensor, batch: Batch

@@ -7,8 +7,8 @@ import torch
 
 from baton_kernels.batch import Batch
 from baton_kernels.cache.interface import Rope
-from baton_kernels.dense.interface import Weight
-from baton_kernels.indexer.interface import Indexer
+from baton_kernels.dense.interface import Activations, Weight
+from baton_kernels.latent.interface import Prepared
 from baton_kernels.layout import CacheLayout, LayerCache
 from baton_kernels.spec import AttentionSpec, Limits
 from baton_workers.models.interface import Placement
@@ -33,7 +33,7 @@ class Attention(ABC):
         self.splits_heads = ctx.spec.heads < heads
 
     def __call__(
-        self, x: torch.Tensor, cache: LayerCache, batch: Batch, routes: list[Route], selections: Selections
+        self, x: Activations, cache: LayerCache, batch: Batch, routes: list[Route], selections: Selections
     ) -> torch.Tensor:
         """`selections` come in as the previous layer's, and leave as this one's. A slot is the same in every layer."""
         ctx = self.ctx
@@ -43,35 +43,31 @@ class Attention(ABC):
             if route.way == "ragged":
                 rows = q.new_empty((sum(span.context for span in route.batch.spans), cache.layout.key_dim))
                 ctx.cache.gather(cache, route.batch, rows)
-                results.append(ctx.ragged(*self.decompress(q[route.rows], rows, route.batch), route.batch))
+                attended = ctx.ragged(*self.decompress(q[route.rows], rows, route.batch), route.batch)
+                results.append(Activations(attended.flatten(1).to(x.values.dtype)))
                 continue
-            if self.indexed and route.selects and ctx.indexer:
-                queries = self.index_queries(ctx.indexer, [part[route.rows] for part in for_indexer], route.batch)
-                selections[number] = ctx.indexer.select(*queries, cache, route.batch)
+            absorbed, index_queries = self.queries(q, for_indexer if route.selects else [], route)
+            if index_queries and ctx.indexer:
+                selections[number] = ctx.indexer.select(*index_queries, cache, route.batch)
             attend = ctx.decode if route.way == "decode" else ctx.prefill
-            mixed = attend(self.absorb(q[route.rows], route.batch), cache, route.batch, selections[number])
-            results.append(self.read(mixed))
-        heads = results[0] if len(results) == 1 else torch.cat(results)
-        out = ctx.dense.linear(heads.flatten(1).to(x.dtype), self.output)
+            results.append(self.read(attend(absorbed, cache, route.batch, selections[number])))
+        heads = results[0] if len(results) == 1 else Activations(torch.cat([result.values for result in results]))
+        out = ctx.dense.linear(heads, self.output)
         return ctx.groups.tensor.all_reduce(out) if self.splits_heads else out
 
     @abstractmethod
-    def write(self, x: torch.Tensor, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """Store the tokens. Returns this rank's queries [tokens, heads, qk_dim], and what `index_queries` needs."""
+    def write(self, x: Activations, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Store the tokens. Returns this rank's queries [tokens, heads, qk_dim], and the indexer's inputs, if any."""
 
     @abstractmethod
-    def index_queries(
-        self, indexer: Indexer, inputs: list[torch.Tensor], batch: Batch
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The queries and head weights that `indexer.select` takes."""
+    def queries(
+        self, q: torch.Tensor, for_indexer: list[torch.Tensor], route: Route
+    ) -> tuple[torch.Tensor, Prepared | None]:
+        """For the route's tokens, queries that score cache rows as they are, and what `indexer.select` takes."""
 
     @abstractmethod
-    def absorb(self, q: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """Queries that score cache rows as they are."""
-
-    @abstractmethod
-    def read(self, mixed: torch.Tensor) -> torch.Tensor:
-        """Each head's result, from its mixture of cache rows."""
+    def read(self, mixed: torch.Tensor) -> Activations:
+        """The heads' results side by side, from each one's mixture of cache rows."""
 
     @abstractmethod
     def decompress(

@@ -12,6 +12,8 @@ from baton_kernels.dense.choose import choose_dense
 from baton_kernels.dense.interface import DenseOps
 from baton_kernels.indexer.choose import choose_indexer
 from baton_kernels.indexer.interface import Indexer
+from baton_kernels.latent.choose import choose_latent
+from baton_kernels.latent.interface import LatentOps
 from baton_kernels.spec import AttentionSpec
 from baton_workers.models.interface import LoadOptions, Placement
 from baton_workers.models.layers.rope import RopeSpec, cos_sin
@@ -32,22 +34,26 @@ class Context:
     dense: DenseOps
     cache: CacheOps
     indexer: Indexer | None
+    latent: LatentOps
     decode: PagedAttention
     prefill: PagedAttention
     ragged: RaggedAttention
 
     @staticmethod
-    def choose(spec: AttentionSpec, rope: RopeSpec, options: LoadOptions) -> "Context":
+    def choose(spec: AttentionSpec, rope: RopeSpec, fp8: bool, options: LoadOptions) -> "Context":
         """Raises `UnsupportedError` if a back end that the options name cannot serve `spec`."""
         device, workspace = spec.device, options.workspace
+        dense, cache = choose_dense(device, fp8), choose_cache_ops(device)
+        indexer = choose_indexer(spec, workspace) if spec.top_k else None
         return Context(
             spec=spec,
             groups=options.placement.groups,
             attention_dtype=attention_dtype(options.placement),
             cos_sin=cos_sin(rope, options.limits.context).to(device),
-            dense=choose_dense(device),
-            cache=choose_cache_ops(device),
-            indexer=choose_indexer(spec, workspace) if spec.top_k else None,
+            dense=dense,
+            cache=cache,
+            indexer=indexer,
+            latent=choose_latent(spec, fp8, dense, cache, indexer),
             decode=choose_decode(options.decode_backend, spec, workspace),
             prefill=choose_prefill(options.prefill_backend, spec, workspace),
             ragged=choose_ragged(options.prefill_backend, spec, workspace),

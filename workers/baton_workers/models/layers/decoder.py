@@ -1,12 +1,13 @@
 """The pre-norm residual stack: an embedding, blocks of attention and MLP, a norm and the head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from baton_kernels.batch import Batch
+from baton_kernels.dense.interface import Activations
 from baton_kernels.layout import LayerCache
 from baton_workers.models.interface import PagedCache
 from baton_workers.models.layers.attention import AttentionLayerSpec, Selections
@@ -26,6 +27,11 @@ def block_name(layer: int) -> str:
     return f"model.layers.{layer}"
 
 
+class MlpLayer(Protocol):
+    def __call__(self, x: Activations, batch: Batch) -> torch.Tensor:
+        """The result is whole on every rank."""
+
+
 class MlpLayerSpec(Protocol):
     def tensors(self, groups: Groups) -> Entries:
         """By their names within the block."""
@@ -33,8 +39,7 @@ class MlpLayerSpec(Protocol):
     def token_bytes(self, groups: Groups, value_bytes: int) -> int:
         """What the layer allocates for each token of a step."""
 
-    def load(self, ctx: Context, weights: Weights, block: str) -> Callable[[torch.Tensor], torch.Tensor]:
-        """The layer's result is whole on every rank."""
+    def load(self, ctx: Context, weights: Weights, block: str) -> MlpLayer: ...
 
 
 @dataclass(frozen=True)
@@ -77,10 +82,9 @@ class Block:
 
         The first block is given the residual itself as `x`, and has nothing to add.
         """
-        x = self.dense.rms_norm(x, self.attention_norm, self.eps, None if x is residual else residual)
-        x = self.attention(x, cache, batch, routes, selections)
-        x = self.dense.rms_norm(x, self.mlp_norm, self.eps, residual)
-        return self.mlp(x)
+        normed = self.dense.rms_norm(x, self.attention_norm, self.eps, None if x is residual else residual)
+        x = self.attention(normed, cache, batch, routes, selections)
+        return self.mlp(self.dense.rms_norm(x, self.mlp_norm, self.eps, residual), batch)
 
 
 class Decoder:
@@ -100,7 +104,7 @@ class Decoder:
         x = residual = self.vocabulary.embed(tokens)
         for block, view in zip(self.layers, self._views_of(cache), strict=True):
             x = block(x, residual, view, batch, routes, selections)
-        return self.ctx.dense.rms_norm(x, self.norm, self.eps, residual)
+        return self.ctx.dense.rms_norm(x, self.norm, self.eps, residual).values
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.vocabulary.logits(hidden)

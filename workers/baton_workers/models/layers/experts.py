@@ -1,11 +1,15 @@
 """A mixture of experts. A rank of the expert group holds whole routed experts, and the shared one is a split MLP."""
 
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
 import torch
 
-from baton_kernels.dense.interface import Experts, Routing, Weight
+from baton_kernels.batch import Batch
+from baton_kernels.dense.interface import Activations, Experts, Router, Routing, Weight
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context
-from baton_workers.models.layers.mlp import MlpSpec, mlp_tensors, read_mlp
+from baton_workers.models.layers.mlp import Mlp, MlpSpec, mlp_tensors, read_mlp
 from baton_workers.models.loading.fields import Count, CountOrZero, Flag, LayerKinds, Number, per_layer
 from baton_workers.models.loading.manifest import Entries, Entry, share, under
 from baton_workers.models.loading.weights import Weights
@@ -72,7 +76,7 @@ class MoeSpec:
             yield from under(f"mlp.experts.{expert}", mlp_tensors(self.hidden, self.width, parts, routed=True))
 
     def token_bytes(self, groups: Groups, value_bytes: int) -> int:
-        routed = self.routing.top_k * (4 * self.width + 2 * self.hidden)
+        routed = (self.routing.top_k + 1) * (4 * self.width + 2 * self.hidden)
         shared = 4 * self.shared.width if self.shared else 0
         scores = 4 * self.experts  # float32
         return (routed + shared) * value_bytes + scores * 4
@@ -83,31 +87,41 @@ class MoeSpec:
 
 class MixtureOfExperts:
     def __init__(self, spec: MoeSpec, ctx: Context, weights: Weights, block: str) -> None:
-        self.dense, self.group, self.routing = ctx.dense, ctx.groups.experts, spec.routing
-        self.gate = weights.tensor(f"{block}.mlp.gate.weight")
-        self.bias = weights.tensor(f"{block}.mlp.gate.e_score_correction_bias") if spec.routing.sigmoid else None
-        self.shared = spec.shared.load(ctx, weights, block) if spec.shared else None
+        self.dense, self.group = ctx.dense, ctx.groups.experts
+        gate = weights.tensor(f"{block}.mlp.gate.weight")
+        bias = weights.tensor(f"{block}.mlp.gate.e_score_correction_bias") if spec.routing.sigmoid else None
+        self.router = Router(gate, bias, spec.routing)
         self.one_sum = ctx.groups.experts == ctx.groups.tensor  # the same ranks hold the routed and the shared terms
+
         mine = self.group.share(spec.experts)
-        gate_up, down = map(ctx.dense.pack, _read_stacks(weights, f"{block}.mlp.experts", mine))
-        self.experts = Experts(gate_up, down, mine.start, self.group.size)
+        routed = (read_mlp(weights, f"{block}.mlp.experts.{number}") for number in mine)
+        first = next(routed)
+        shared = [read_mlp(weights, f"{block}.{spec.shared.name}")] if spec.shared else []
+        # As one more expert of the stack, the shared one needs no launches of its own.
+        stacked = [mlp for mlp in shared if self.one_sum and _alike(mlp, first)]
+        gate_up, down = map(ctx.dense.pack, _stack(chain([first], routed, stacked), len(mine) + len(stacked)))
+        self.experts = Experts(gate_up, down, mine.start, shared=bool(stacked))
+        self.shared = Mlp(ctx, *shared[0]) if shared and not stacked else None
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        ids, weights = self.dense.route(x, self.gate, self.bias, self.routing)
-        routed = self.dense.experts(x, ids, weights, self.experts)
-        if self.shared is None:
-            return self.group.all_reduce(routed)
-        if self.one_sum:
-            return self.group.all_reduce(routed.add_(self.shared.partial(x)))
-        return self.group.all_reduce(routed).add_(self.shared(x))
+    def __call__(self, x: Activations, batch: Batch) -> torch.Tensor:
+        addend = self.shared.partial(x) if self.shared and self.one_sum else None
+        choices = self.dense.route(x, self.router, self.experts, batch.positions)
+        out = self.group.all_reduce(self.dense.experts(x, choices, self.experts, addend))
+        if self.shared and not self.one_sum:
+            out += self.shared(x, batch)
+        return out
 
 
-def _read_stacks(weights: Weights, prefix: str, numbers: range) -> list[Weight]:
-    """What `read_mlp` returns, stacked. Only one expert at a time is held twice."""
+def _alike(mlp: Sequence[Weight], other: Sequence[Weight]) -> bool:
+    pairs = zip(mlp, other, strict=True)
+    return all(a.values.shape == b.values.shape and a.values.dtype == b.values.dtype for a, b in pairs)
+
+
+def _stack(experts: Iterable[Sequence[Weight]], count: int) -> list[Weight]:
+    """What `read_mlp` returns, stacked. The experts are read one by one, so that few are held twice."""
     stacks: list[Weight] = []
-    for index, number in enumerate(numbers):
-        expert = read_mlp(weights, f"{prefix}.{number}")
-        stacks = stacks or [_empty_stack(weight, len(numbers)) for weight in expert]
+    for index, expert in enumerate(experts):
+        stacks = stacks or [_empty_stack(weight, count) for weight in expert]
         for stack, weight in zip(stacks, expert, strict=True):
             stack.values[index] = weight.values
             if stack.scales is not None and weight.scales is not None:

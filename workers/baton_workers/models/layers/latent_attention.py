@@ -3,17 +3,20 @@
 import torch
 
 from baton_kernels.batch import Batch
-from baton_kernels.cache.interface import Norm
-from baton_kernels.indexer.interface import Indexer
+from baton_kernels.cache.interface import Norm, Rope
+from baton_kernels.dense.interface import Activations
+from baton_kernels.latent.interface import IndexQueries, Prepared, ToCache
+from baton_kernels.latent.reference import per_head
 from baton_kernels.layout import CacheLayout, LayerCache
 from baton_kernels.spec import AttentionSpec, Limits
 from baton_workers.models.interface import Placement
 from baton_workers.models.layers.attention import Attention
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context, attention_dtype
-from baton_workers.models.layers.indexer import IndexerSpec, TrainedIndexer
-from baton_workers.models.layers.projections import Projections, per_head
+from baton_workers.models.layers.indexer import IndexerSpec
+from baton_workers.models.layers.projections import Projections
 from baton_workers.models.layers.rope import softmax_gain
+from baton_workers.models.layers.routes import Route
 from baton_workers.models.loading.fields import Count, CountOrZero, Flag
 from baton_workers.models.loading.manifest import Entries, Entry, by_head, share, under
 from baton_workers.models.loading.weights import Weights
@@ -102,46 +105,46 @@ class LatentAttention(Attention):
         config, output = spec.config, weights.matrix(f"{prefix}.o_proj.weight")
         super().__init__(ctx, spec.rope, output, config.num_attention_heads, indexed=spec.indexer is not None)
         self.q_rank, self.latent_dim, self.nope_dim = config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim
-        names = {"q": "q_a_proj" if self.q_rank else "q_proj"}
-        if self.q_rank:
-            self.q_norm = Norm(weights.tensor(f"{prefix}.q_a_layernorm.weight"), spec.norm_eps)
-            self.q_up = ctx.dense.pack(weights.matrix(f"{prefix}.q_b_proj.weight"))
+        inputs = {"q": "q_a_proj" if self.q_rank else "q_proj"}
+        from_latent = {"q": "q_b_proj"} if self.q_rank else {}
         if spec.indexer:
-            self.indexer = TrainedIndexer(spec.indexer, ctx, weights, f"{prefix}.indexer")
-            names |= {"index_key": "indexer.wk", "index_weights": "indexer.weights_proj"}
-        names["row"] = "kv_a_proj_with_mqa"  # last, because it ends in a partial block
-        self.inputs = Projections(ctx.dense, {key: weights.matrix(f"{prefix}.{n}.weight") for key, n in names.items()})
+            inputs |= {"index_key": "indexer.wk", "index_weights": "indexer.weights_proj"}
+            from_latent["index_q"] = "indexer.wq_b"
+            self.index_norm = spec.indexer.read_key_norm(weights, f"{prefix}.indexer")
+            self.index_rope = Rope(ctx.cos_sin, spec.indexer.interleaved)
+        inputs["row"] = "kv_a_proj_with_mqa"  # last, because it ends in a partial block
+        self.inputs, self.from_latent = (
+            Projections(ctx.dense, {key: weights.matrix(f"{prefix}.{name}.weight") for key, name in names.items()})
+            for names in (inputs, from_latent)
+        )
+        self.q_norm = Norm(weights.tensor(f"{prefix}.q_a_layernorm.weight"), spec.norm_eps) if self.q_rank else None
         self.latent_norm = Norm(weights.tensor(f"{prefix}.kv_a_layernorm.weight"), spec.norm_eps)
         up = weights.tensor(f"{prefix}.kv_b_proj.weight").to(ctx.attention_dtype).unflatten(0, (ctx.spec.heads, -1))
-        self.key_up, self.value_up = up[:, : self.nope_dim].mT, up[:, self.nope_dim :].mT  # [heads, latent_dim, dim]
+        self.key_up, self.value_up = up[:, : self.nope_dim], up[:, self.nope_dim :]  # [heads, dim, latent_dim]
 
-    def write(self, x: torch.Tensor, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        ctx, inputs, for_indexer = self.ctx, self.inputs(x), []
-        ctx.cache.write_latents(inputs["row"], self.latent_norm, self.rope, cache, batch)
-        q = inputs["q"]
-        if self.q_rank:
-            q_latent = ctx.dense.rms_norm(q, self.q_norm.weight, self.q_norm.eps)
-            q = ctx.dense.linear(q_latent, self.q_up)
-        if self.indexed:
-            self.indexer.write(inputs["index_key"], cache, batch)
-            for_indexer = [q_latent, inputs["index_weights"]]
-        return q.unflatten(1, (ctx.spec.heads, -1)).to(ctx.attention_dtype), for_indexer
+    def write(self, x: Activations, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        ctx, inputs = self.ctx, self.inputs.parts(x)
+        row = ToCache(inputs["row"], self.latent_norm, self.rope)
+        key = ToCache(inputs["index_key"], self.index_norm, self.index_rope) if self.indexed else None
+        q_latent = ctx.latent.store(inputs["q"], self.q_norm, row, key, cache, batch)
+        queries = self.from_latent(q_latent) if self.q_rank else {"q": q_latent.values}
+        q = queries["q"].unflatten(1, (ctx.spec.heads, -1)).to(ctx.attention_dtype)
+        if not self.indexed:
+            return q, []
+        # The published formula scales the heads' weights by a positive constant, which cannot change the choice.
+        return q, [queries["index_q"].unflatten(1, (ctx.spec.index_heads, -1)), inputs["index_weights"]]
 
-    def index_queries(
-        self, indexer: Indexer, inputs: list[torch.Tensor], batch: Batch
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        q_latent, head_weights = inputs
-        return self.indexer.queries(indexer, q_latent, head_weights, batch)
+    def queries(
+        self, q: torch.Tensor, for_indexer: list[torch.Tensor], route: Route
+    ) -> tuple[torch.Tensor, Prepared | None]:
+        index = None
+        if for_indexer:
+            index_q, weight_parts = for_indexer
+            index = IndexQueries(index_q[route.rows], weight_parts[:, route.rows], self.index_rope)
+        return self.ctx.latent.absorb(q[route.rows], self.key_up, self.rope, index, route.batch)
 
-    def absorb(self, q: torch.Tensor, batch: Batch) -> torch.Tensor:
-        nope, latent = self.nope_dim, self.latent_dim
-        absorbed = q.new_empty((*q.shape[:2], self.ctx.spec.layout.key_dim))
-        per_head(q[..., :nope], self.key_up.mT, absorbed[..., :latent])
-        self.ctx.cache.rotate(q[..., nope:], self.rope, batch, absorbed[..., latent:])
-        return absorbed
-
-    def read(self, mixed: torch.Tensor) -> torch.Tensor:
-        return per_head(mixed, self.value_up)
+    def read(self, mixed: torch.Tensor) -> Activations:
+        return self.ctx.latent.read(mixed, self.value_up)
 
     def decompress(
         self, q: torch.Tensor, rows: torch.Tensor, batch: Batch
@@ -149,6 +152,6 @@ class LatentAttention(Attention):
         nope, latents = self.nope_dim, rows[:, None, : self.latent_dim]
         self.ctx.cache.rotate(q[..., nope:], self.rope, batch, q[..., nope:])
         k = q.new_empty((len(rows), *q.shape[1:]))
-        per_head(latents, self.key_up, k[..., :nope])
+        per_head(latents, self.key_up.mT, k[..., :nope])
         k[..., nope:] = rows[:, None, self.latent_dim :]
-        return q, k, per_head(latents, self.value_up)
+        return q, k, per_head(latents, self.value_up.mT)

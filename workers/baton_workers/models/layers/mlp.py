@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from baton_kernels.arithmetic import ceil_div
-from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
+from baton_kernels.batch import Batch
+from baton_kernels.dense.interface import WEIGHT_BLOCK, Activations, Weight
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context
 from baton_workers.models.loading.manifest import Entries, Entry, share, under
@@ -40,17 +41,17 @@ class MlpSpec:
         return 4 * ceil_div(self.width, groups.tensor.size) * value_bytes
 
     def load(self, ctx: Context, weights: Weights, block: str) -> "Mlp":
-        return Mlp(ctx, weights, f"{block}.{self.name}")
+        return Mlp(ctx, *read_mlp(weights, f"{block}.{self.name}"))
 
 
 class Mlp:
-    def __init__(self, ctx: Context, weights: Weights, prefix: str) -> None:
+    def __init__(self, ctx: Context, gate_up: Weight, down: Weight) -> None:
         self.dense, self.group = ctx.dense, ctx.groups.tensor
-        self.gate_up, self.down = map(ctx.dense.pack, read_mlp(weights, prefix))
+        self.gate_up, self.down = ctx.dense.pack(gate_up), ctx.dense.pack(down)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> torch.Tensor:
         return self.group.all_reduce(self.partial(x))
 
-    def partial(self, x: torch.Tensor) -> torch.Tensor:
+    def partial(self, x: Activations) -> torch.Tensor:
         """This rank's term of the sum."""
         return self.dense.mlp(x, self.gate_up, self.down)

@@ -2,7 +2,7 @@
 
 import torch
 
-from baton_kernels.dense.interface import DenseOps, Weight
+from baton_kernels.dense.interface import Activations, DenseOps, Weight
 from baton_workers.models.loading.weights import join_rows, pad_to_blocks
 
 
@@ -17,11 +17,17 @@ class Projections:
         rows = sum(len(weight.values) for weight in matrices.values())
         self.gapless = len(self.products) == 1 and len(self.products[0][0].values) == rows
 
-    def __call__(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+    def __call__(self, x: Activations) -> dict[str, torch.Tensor]:
         results = [(self.dense.linear(x, weight), columns) for weight, columns in self.products]
         return {name: result[:, place] for result, columns in results for name, place in columns.items()}
 
-    def joined(self, x: torch.Tensor) -> torch.Tensor:
+    def parts(self, x: Activations) -> dict[str, torch.Tensor]:
+        """Each result as parts [parts, tokens, out], for a kernel that adds them up as it reads."""
+        results = self.dense.linear_parts(x, [weight for weight, _ in self.products])
+        products = zip(results, self.products, strict=True)
+        return {name: result[..., place] for result, (_, columns) in products for name, place in columns.items()}
+
+    def joined(self, x: Activations) -> torch.Tensor:
         """The results side by side, in the order of the matrices."""
         if self.gapless:
             return self.dense.linear(x, self.products[0][0])
@@ -39,11 +45,3 @@ def _product(dense: DenseOps, matrices: dict[str, Weight]) -> tuple[Weight, dict
         columns[name] = slice(start, start + len(weight.values))
         start += len(part.values)
     return dense.pack(join_rows(parts)), columns
-
-
-def per_head(x: torch.Tensor, matrices: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-    """[tokens, heads, n] from `x` [tokens, heads or 1, m] and `matrices` [heads, m, n], written in place."""
-    if out is None:
-        out = x.new_empty((len(x), len(matrices), matrices.shape[2]))
-    torch.bmm(x.transpose(0, 1).expand(len(matrices), -1, -1), matrices, out=out.transpose(0, 1))
-    return out

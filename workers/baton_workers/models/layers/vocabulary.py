@@ -2,7 +2,7 @@
 
 import torch
 
-from baton_kernels.dense.interface import Weight
+from baton_kernels.dense.interface import Activations, Weight
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context
 from baton_workers.models.loading.manifest import EMBEDDING, HEAD, Entries, Entry, share
@@ -34,4 +34,4 @@ class Vocabulary:
         return self.group.all_reduce(rows * is_held[:, None])
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.group.all_gather(self.dense.linear(hidden, self.head, torch.float32), self.size)
+        return self.group.all_gather(self.dense.linear(Activations(hidden), self.head, torch.float32), self.size)
