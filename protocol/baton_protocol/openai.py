@@ -98,6 +98,7 @@ class Options(Schema):
     return_token_ids: bool = False
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
     cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
 
     @field_validator("logit_bias", mode="before")
     @classmethod

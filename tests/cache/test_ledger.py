@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from baton_workers.cache.keys import block_keys, digest
-from baton_workers.cache.ledger import TURN_SECONDS, Ledger
+from baton_workers.cache.ledger import Ledger
+from baton_workers.cache.line import TURN_SECONDS
+from baton_workers.cache.messages import Standing
 from baton_workers.cache.pools import Pool, Tail
 from baton_workers.cache.store import PageStore
 from baton_workers.cache.ticket import Ticket
@@ -64,7 +66,7 @@ class LedgerMachine(RuleBasedStateMachine):
     def write(self, name, text):
         """Compute the rest of `text`, as a step would, if there are pages for it."""
         done, pages, published = self.holds[name]
-        for added in self.ledger.grow(name[0], [(name[1], len(text), 0)]):
+        for added in filter(None, self.ledger.grow(name[0], [(name[1], len(text), 0)])):
             for memory, known, new in zip(self.memory, pages, by_place(added), strict=True):
                 known.update(new)
                 memory.update((known[place], text[: place + 1]) for place in range(len(done), len(text)))
@@ -183,28 +185,39 @@ def test_a_long_prompt_is_not_starved_by_another_workers_short_ones():
     clock = Clock()
     ledger = ledger_of(PAGES, clock)
     assert ledger.admit("short", 0, [], 4)
-    assert ledger.admit("long", 0, [], 10) is None
-    assert ledger.admit("short", 1, [], 2) is None
+    assert ledger.admit("long", 0, [], 10, Standing("long", 1)) is None
+    assert ledger.admit("short", 1, [], 2, Standing("later", 2)) is None
     ledger.release("short", 0)
-    assert ledger.admit("long", 0, [], 10)
+    assert ledger.admit("long", 0, [], 10, Standing("long", 1))
 
 
 def test_a_worker_that_stops_asking_loses_its_place():
     clock = Clock()
     ledger = ledger_of(PAGES, clock)
     assert ledger.admit("short", 0, [], 4)
-    assert ledger.admit("hung", 0, [], 10) is None
+    assert ledger.admit("hung", 0, [], 10, Standing("long", 1)) is None
+    assert ledger.admit("short", 1, [], 2, Standing("later", 2)) is None
     clock.now += TURN_SECONDS
     ledger.expire()
-    assert ledger.admit("short", 1, [], 2)
+    assert ledger.admit("short", 1, [], 2, Standing("later", 2))
 
 
-def test_holds_grow_together_or_not_at_all():
-    ledger = ledger_of(5)
-    assert ledger.admit("a", 0, [], 1) and ledger.admit("a", 1, [], 1)
-    assert ledger.grow("a", [(0, 3, 3), (1, 3, 3)]) == []
-    assert ledger.store.allocators[0].in_use == 2
-    assert len(ledger.grow("a", [(0, 3, 3), (1, 2, 2)])) == 2
+def test_a_hold_that_cannot_grow_gets_nothing_and_the_youngest_is_recalled():
+    clock = Clock()
+    ledger = ledger_of(7, clock)
+    for turn, owner in enumerate(["oldest", "dead", "hung"]):
+        assert ledger.admit(owner, 0, [], 1, Standing(owner, turn))
+    for _ in range(2):
+        assert ledger.grow("oldest", [(0, 6, 6)]) == [None]
+    assert ledger.store.allocators[0].in_use == 3
+    assert [ledger.recalls.tell(owner) for owner in ("oldest", "dead", "hung", "hung")] == [[], [], [0], []]
+    assert ledger.admit("newcomer", 0, [], 1, Standing("newcomer", 3)) is None
+
+    clock.now += TURN_SECONDS
+    assert ledger.grow("oldest", [(0, 6, 6)]) == [None]
+    assert ledger.recalls.tell("dead") == [0]
+    ledger.drop("dead")
+    assert ledger.grow("oldest", [(0, 6, 6)]) != [None]
 
 
 def test_the_tail_of_the_least_recent_prefix_is_evicted_first():

@@ -13,7 +13,7 @@ from baton_runtime import lifetime
 from baton_runtime.settings import CacheSettings
 from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.cache.memory import CPU, Geometry, Region
-from baton_workers.cache.messages import Admit, Advance, Claim, Match, Release, Report
+from baton_workers.cache.messages import Admit, Advance, AwaitRecalls, Claim, Grow, Match, Release, Report, Standing
 from baton_workers.cache.pools import Pool
 from testkit.cluster import PATIENCE_SECONDS, wait_until
 
@@ -215,3 +215,16 @@ def test_the_memory_is_whole_large_pages_of_a_gpu_and_no_pool_reaches_into_the_n
     geometry = Geometry({}, pools, (pages, pages), [0])
     assert geometry.size % 2**21 == 0
     assert (pages + 1) * 20 * 656 * 64 <= geometry.offset(1) <= geometry.size - (pages + 1) * 20 * 132 * 64
+
+
+def test_a_worker_hears_that_another_workers_older_sequence_needs_its_pages(start):
+    cache = start()
+    older, younger = cache.join("older"), cache.join("younger")
+    total = older.call(Report())["pages_total"]
+    recalls = younger.ask(AwaitRecalls())
+    older.call(Admit(0, [], 1, Standing("stream", 1)))
+    younger.call(Admit(7, [], total - 2, Standing("prompt", 2)))
+    assert older.call(Grow([(0, 3, 3)])) == [None]
+    assert recalls.result(PATIENCE_SECONDS) == [7]
+    younger.call(Release(7))
+    assert older.call(Grow([(0, 3, 3)])) != [None]

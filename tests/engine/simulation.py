@@ -4,6 +4,7 @@ import copy
 import itertools
 import zlib
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from baton_workers.cache.messages import Adoption
 from baton_workers.cache.pools import NO_PAGE, Pool, Tail
 from baton_workers.cache.store import PageStore
 from baton_workers.engine.holds import Holds
-from baton_workers.engine.interface import Job
+from baton_workers.engine.interface import Job, Logprob
+from baton_workers.engine.request import sequences_of
 from baton_workers.engine.scheduler import Scheduler
-from baton_workers.engine.sequence import Sequence
 from baton_workers.engine.step import RowResult
 
 VOCABULARY = 50
+STEP_SECONDS = 0.01
 ONE_KIND = (Pool("latents", (0,), 1, 64), Pool("keys", (0,), 1, 64))
 WITH_TAILS = (
     Pool("rows", (0,), 1, 64),
@@ -44,7 +46,8 @@ def expected(job):
 
 
 def job(prompt, max_tokens=4, **fields):
-    return Job(fields.pop("request_id", "request"), np.asarray(prompt, np.int32), max_tokens, **fields)
+    request_id = fields.pop("request_id", f"request {next(_numbers)}")
+    return Job(request_id, np.asarray(prompt, np.int32), max_tokens, **fields)
 
 
 class Device:
@@ -52,8 +55,13 @@ class Device:
 
     def __init__(self, pages, pools=ONE_KIND):
         sizes = [pool.pages_for(64 * pages) for pool in pools]
-        self.pools, self.ledger = pools, Ledger(PageStore(pools, sizes), lease_seconds=1e9)
+        self.now = 0.0  # passes only when a test says so
+        self.pools, self.ledger = pools, Ledger(PageStore(pools, sizes), 1e9, self.clock)
         self.memory = [np.full((size, pool.page_tokens), -7, np.int32) for pool, size in zip(pools, sizes, strict=True)]
+
+    def clock(self):
+        self.now += 1e-9  # no two readings are the same
+        return self.now
 
     @property
     def pages_in_use(self):
@@ -97,28 +105,40 @@ class Worker:
 
     def __init__(self, name, device, max_tokens=64, max_sequences=4, width=1):
         self.name, self.device, self.width = name, device, width
-        self.scheduler = Scheduler(Holds(self, device.pools), max_tokens, max_sequences, width)
+        self.scheduler = Scheduler(Holds(self, device.pools), max_tokens, max_sequences, width, device.clock)
         self.steps, self.plans = deque(), []
         self.rows, self.receivers, self.preemptions = {}, {}, 0
+        self.round_trips = 0
 
     def call(self, request):
+        self.round_trips += 1
         return bookkeeping.answer(self.device.ledger, self.name, request)
 
-    tell = call
+    def tell(self, request):
+        bookkeeping.answer(self.device.ledger, self.name, request)
 
     def lease(self, hold, request_id, digest):
         self.device.ledger.lease(self.name, hold, f"lease {hold}", request_id, digest)
         return f"lease {hold}"
 
     def submit(self, job, deliver):
-        sequence = Sequence(next(_numbers), 0, job)
-        self.receivers[sequence.number] = deliver
-        held = job.lease and self.device.ledger.adopt(self.name, sequence.number, job.lease, sequence.digest)
-        self.scheduler.expect(sequence)
-        self.scheduler.add(sequence, Adoption(copy.deepcopy(held.pages), 0.0) if held else None)
-        return sequence
+        return self.submit_together([job], deliver)[0]
+
+    def submit_together(self, jobs, deliver):
+        numbers = [next(_numbers) for _ in jobs]
+        sequences = sequences_of(numbers[0], jobs, self.device.clock())
+        for sequence in sequences:
+            self.receivers[sequence.number] = deliver
+            self.scheduler.expect(sequence)
+        for sequence in sequences:
+            lease = sequence.job.lease
+            held = lease and self.device.ledger.adopt(self.name, sequence.number, lease, sequence.digest)
+            self.scheduler.add(sequence, Adoption(copy.deepcopy(held.pages), 0.0, held.standing.turn) if held else None)
+        return sequences
 
     def launch(self):
+        for number in self.device.ledger.recalls.tell(self.name):
+            self.scheduler.recall(number)
         if len(self.steps) < 2 and (step := self.scheduler.plan()):
             self.steps.append(step)
             self.plans.append(step.plan)
@@ -140,6 +160,18 @@ class Worker:
             self.launch()
             self.complete()
 
+    def turn(self):
+        """As the engine's loop does it: a step is launched before the one before it is read."""
+        earlier = len(self.steps)
+        self.launch()
+        if earlier or not self.steps:
+            self.complete()
+
+    @property
+    def computed(self):
+        """The tokens of each step's rows and chunks."""
+        return [[1] * len(plan.decode_rows) + [len(chunk.tokens) for chunk in plan.chunks] for plan in self.plans]
+
     def _compute(self, plan):
         self.rows.update((new.row, Row(self.device, new.length)) for new in plan.new_rows)
         for row, pages in plan.new_pages:
@@ -153,7 +185,8 @@ class Worker:
             row.read()
             for token in chunk.tokens:
                 row.write(token)
-            results.append(RowResult([row.draw()] if chunk.draws else [], [], []))
+            scores = [Logprob(-float(target), []) for target in chunk.targets]
+            results.append(RowResult([row.draw()] if chunk.draws else [], [], scores))
         return results
 
     def _decode(self, row):
@@ -166,3 +199,63 @@ class Worker:
                 row.write(row.last)
             tokens.append(row.draw())
         return tokens
+
+
+class Client:
+    """One request, taken through a prefill worker and then a decode worker as the router would, or through one."""
+
+    def __init__(self, jobs, first, decode=None):
+        self.jobs = [replace(one, request_id=jobs[0].request_id) for one in jobs]
+        self.tokens, self.scores = [[] for _ in jobs], [None for _ in jobs]
+        self.leases, self.decode, self.aborted = {}, decode, False
+        self._submit(first, {index: replace(one, hand_off=bool(decode)) for index, one in enumerate(self.jobs)})
+
+    @property
+    def done(self):
+        return not (self.unfinished or self.leases)
+
+    @property
+    def can_hand_off(self):
+        return bool(self.leases) and not self.unfinished
+
+    @property
+    def is_right(self):
+        wanted = zip(self.tokens, map(expected, self.jobs), strict=True)
+        return all(tokens == whole[: len(tokens) if self.aborted else None] for tokens, whole in wanted)
+
+    def hand_off(self):
+        leases, self.leases = self.leases, {}
+        jobs = {
+            index: replace(self.jobs[index], generated=tuple(self.tokens[index]), lease=lease, prompt_logprobs=False)
+            for index, lease in sorted(leases.items())
+        }
+        self._submit(self.decode, jobs)
+
+    def abort(self):
+        for sequence in self.sequences:
+            self.worker.scheduler.abort(sequence.number)
+        self.worker.scheduler.end_leases(self.jobs[0].request_id)
+        self.leases, self.unfinished, self.aborted = {}, set(), True
+
+    def pause(self):
+        self.worker.scheduler.pause(self.sequences[0].number)
+
+    def resume(self):
+        self.worker.scheduler.resume(self.sequences[0].number)
+
+    def _submit(self, worker, jobs):
+        self.worker, self._indices, self.unfinished = worker, list(jobs), set(jobs)
+        self.sequences = worker.submit_together(list(jobs.values()), self._receive)
+
+    def _receive(self, output):
+        index = self._indices[output.choice]
+        if self.aborted:
+            return
+        if output.token is not None:
+            self.tokens[index].append(output.token)
+        if output.prompt_logprobs is not None:
+            self.scores[index] = [-score.value for score in output.prompt_logprobs]
+        if output.finish == "hand_off":
+            self.leases[index] = output.lease
+        if output.finish:
+            self.unfinished.remove(index)

@@ -1,38 +1,31 @@
 import random
-from dataclasses import replace
 
 import pytest
 
 from baton_protocol.errors import ApiError
 from baton_workers.engine import scheduler
-from tests.engine.simulation import ONE_KIND, VOCABULARY, WITH_TAILS, Device, Worker, expected, job
+from tests.engine.simulation import ONE_KIND, VOCABULARY, WITH_TAILS, Client, Device, Worker, expected, job
 
 
-class Request:
-    """A job taken through a prefill worker and then a decode worker, as the router would."""
-
-    def __init__(self, job, prefill, decode):
-        self.job, self.decode, self.tokens = job, decode, []
-        self.lease, self.done, self.aborted = None, False, False
-        self.worker, self.sequence = prefill, prefill.submit(replace(job, hand_off=True), self.receive)
-
-    def receive(self, output):
-        self.tokens.append(output.token)
-        self.lease, self.done = output.lease, output.finish in ("stop", "length")
-
-    def hand_off(self):
-        second = replace(self.job, generated=tuple(self.tokens), lease=self.lease)
-        self.lease, self.worker, self.sequence = None, self.decode, self.decode.submit(second, self.receive)
-
-    def abort(self):
-        self.worker.scheduler.abort(self.sequence.number)
-        self.worker.scheduler.end_leases(self.job.request_id)
-        self.lease, self.done, self.aborted = None, True, True
+def disturb(request, chance):
+    luck = chance.random()
+    if luck < 0.001:
+        request.abort()
+    elif request.can_hand_off:
+        if luck < 0.1:  # a lease is lost
+            request.worker.scheduler.abort(chance.choice(request.sequences).number)
+        request.hand_off()
+    elif luck < 0.005:
+        request.pause()
+    elif luck < 0.1:
+        request.resume()
 
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(("pools", "width"), [(ONE_KIND, 1), (ONE_KIND, 3), (WITH_TAILS, 1), (WITH_TAILS, 3)])
-def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_nothing(pools, width, seed):
+def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_nothing(pools, width, seed, monkeypatch):
+    """Time stands still, so no deadlock is broken by a deadline."""
+    monkeypatch.setattr(scheduler, "PAUSE_SECONDS", 0)
     chance = random.Random(seed)
     device = Device(chance.choice([6, 9, 14]), pools)
     workers = [Worker(name, device, chance.choice([3, 50, 200]), chance.randint(1, 5), width) for name in "pqde"]
@@ -43,44 +36,38 @@ def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_noth
         if len(requests) == 20 and not active:
             break
         if len(requests) < 20 and chance.random() < 0.05:
-            prompt = chance.choice(stems)[: chance.choice([1, 63, 64, 65, 128, 190])]
-            new = job(
-                prompt,
-                chance.choice([1, 2, 70, 150]),
-                request_id=str(len(requests)),
-                stop_tokens=frozenset(chance.choice([[], [], [3]])),
-            )
-            requests.append(Request(new, chance.choice(workers[:2]), chance.choice(workers[2:])))
-        if active and (request := chance.choice(active)):
-            if chance.random() < 0.001:
-                request.abort()
-            elif request.lease:
-                if chance.random() < 0.1:
-                    request.worker.scheduler.abort(request.sequence.number)
-                request.hand_off()
+            prompts = [chance.choice(stems)[: chance.choice([1, 63, 64, 65, 128, 190])] for _ in range(2)]
+            fields = {
+                "stop_tokens": frozenset(chance.choice([[], [], [3]])),
+                "priority": chance.choice([0, 0, -1, 1]),
+                "prompt_logprobs": chance.random() < 0.2,
+            }
+            count, max_tokens = chance.choice([1, 1, 1, 2, 5]), chance.choice([1, 2, 70, 150])
+            jobs = [job(chance.choice(prompts), max_tokens, **fields) for _ in range(count)]
+            requests.append(Client(jobs, chance.choice(workers[:2]), chance.choice(workers[2:])))
+        if active:
+            disturb(chance.choice(active), chance)
         worker = chance.choice(workers)
         chance.choice([worker.launch, worker.complete])()
     assert all(request.done for request in requests), "deadlock"
     for request in requests:
-        assert request.tokens == expected(request.job)[: len(request.tokens) if request.aborted else None]
+        assert request.is_right
+        if request.jobs[0].prompt_logprobs and not request.aborted:
+            assert request.scores == [one.prompt[1:].tolist() for one in request.jobs]
     for worker in workers:
         worker.run(2)
     assert (device.pages_in_use, device.ledger.holds, device.ledger.leases) == (0, {}, {})
 
 
-def computed(worker):
-    return [[1] * len(plan.decode_rows) + [len(chunk.tokens) for chunk in plan.chunks] for plan in worker.plans]
-
-
 def test_the_decode_worker_does_not_compute_an_adopted_prompt():
     device = Device(8)
     prefill, decode = Worker("p", device), Worker("d", device)
-    request = Request(job(range(150), 3), prefill, decode)
+    request = Client([job(range(150), 3)], prefill, decode)
     prefill.run()
     request.hand_off()
     decode.run()
-    assert (computed(prefill), computed(decode)) == ([[64], [64], [22]], [[1], [1]])
-    assert request.tokens == expected(request.job)
+    assert (prefill.computed, decode.computed) == ([[64], [64], [22]], [[1], [1]])
+    assert request.is_right
 
 
 def test_a_full_cache_preempts_the_youngest_and_both_finish():
@@ -108,32 +95,12 @@ def test_a_twin_waits_for_the_first_ones_pages_and_reports_them_as_cached(length
 def test_an_adopted_sequence_is_not_passed_by_later_arrivals():
     device = Device(16)
     prefill, decode = Worker("p", device), Worker("d", device, max_sequences=1)
-    request = Request(job(range(70), 2), prefill, decode)
+    request = Client([job(range(70), 2)], prefill, decode)
     prefill.run()
     request.hand_off()
     decode.submit(job([1, 2, 3]), lambda _: None)
     decode.run(1)
     assert request.done
-
-
-@pytest.mark.parametrize("choices", [1, 3])
-def test_a_short_prompt_does_not_wait_for_the_whole_of_a_long_one(choices):
-    worker = Worker("p", Device(16))
-    for _ in range(choices):
-        worker.submit(job([1] * 500, 1), lambda _: None)
-    worker.run(1)
-    worker.submit(job([2] * 10, 1), lambda _: None)
-    worker.run(1)
-    assert computed(worker) == [[64], [10, 54]]
-
-
-def test_choices_that_do_not_fit_together_do_not_wait_for_their_own_leases(monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", -1)
-    worker, outputs = Worker("p", Device(4)), []
-    for token in range(3):
-        worker.submit(job([token] * 150, hand_off=True), outputs.append)
-    worker.run()
-    assert [output.finish for output in outputs] == ["hand_off"] * 3
 
 
 def test_a_failing_grammar_ends_its_own_job_only():

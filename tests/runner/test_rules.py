@@ -9,7 +9,7 @@ from baton_kernels.sampling import reference
 from baton_kernels.sampling.choose import choose_processor
 from baton_kernels.sampling.interface import BANNED
 from baton_workers.engine.interface import SamplingParams
-from baton_workers.engine.sequence import Sequence
+from baton_workers.engine.request import sequences_of
 from baton_workers.engine.step import Masks
 from baton_workers.runner.rows import Rows
 from tests.engine.simulation import job
@@ -26,7 +26,7 @@ def logits(device):
 
 def seat(rows, row, one, constraint=None):
     """As if all of the job's tokens had been computed."""
-    sequence = Sequence(0, 0, one)
+    (sequence,) = sequences_of(0, [one], now=0)
     sequence.row, sequence.verified, sequence.constraint = row, sequence.known, constraint
     rows.start([sequence.new_row()])
 

@@ -156,6 +156,9 @@ class Answer:
             self._first_outputs.setdefault(choice.index, output)
             if output.prompt_logprobs is not None:
                 choice.echo = await asyncio.to_thread(echo_of, choice.prompt, choice.rules, output.prompt_logprobs)
+            if output.token is None and output.finish == "hand_off":  # the decode worker starts it
+                batch.append(Piece(None, {"index": choice.index, "finish_reason": None}, 0))
+                continue
             batch.append(choice.take(output.token, output.logprob))
             if choice.finish:
                 if output.finish in (None, "hand_off"):

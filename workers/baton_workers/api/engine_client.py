@@ -18,10 +18,11 @@ from baton_workers.cache.client import CacheClient
 from baton_workers.cache.keys import block_keys
 from baton_workers.cache.messages import Match, Renew, Report
 from baton_workers.engine.interface import Job, Load, Output
-from baton_workers.engine.messages import Abort, Command, EndLeases, Submit, Update
+from baton_workers.engine.messages import Abort, Command, EndLeases, Pause, Resume, Submit, Update
 from baton_workers.parallel.ranks import Ready
 
 RENEW_SECONDS = 0.25
+MAX_UNREAD = 1024  # outputs of one request, at which its jobs pause
 
 
 class Submission:
@@ -33,9 +34,13 @@ class Submission:
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
         self._live = set(range(len(jobs)))
+        self._paused = False
         self.leasing = {job.request_id for job in jobs if job.hand_off}
 
     async def outputs(self) -> list[Output]:
+        if self._paused:
+            self._paused = False
+            self._engine.send(Resume(self._first))
         while self._live and not self._outputs:
             self._changed.clear()
             await self._changed.wait()
@@ -57,6 +62,9 @@ class Submission:
     def receive(self, output: Output) -> None:
         self._outputs.append(output)
         self._changed.set()
+        if len(self._outputs) >= MAX_UNREAD and not self._paused:
+            self._paused = True
+            self._engine.send(Pause(self._first))
         if output.finish:
             self._forget(output.choice)
 

@@ -243,6 +243,7 @@ class Planner:
             prompt_logprobs=leg.needs_prompt_logprobs and not choice.tokens,
             grammar=grammar,
             cache_salt=request.cache_salt,
+            priority=request.priority,
             hand_off=leg.is_context,
             lease=history.encoded_opaque_state,
         )

@@ -6,8 +6,8 @@ from baton_workers.cache.ledger import Ledger
 
 def answer(ledger: Ledger, owner: str, request: messages.Request) -> object:
     match request:
-        case messages.Admit(hold, keys, tokens):
-            return ledger.admit(owner, hold, keys, tokens)
+        case messages.Admit(hold, keys, tokens, standing, in_line):
+            return ledger.admit(owner, hold, keys, tokens, standing, in_line)
         case messages.Grow(wanted):
             return ledger.grow(owner, wanted)
         case messages.Match(keys):

@@ -2,32 +2,31 @@
 
 Every reference to a page is in exactly one hold, and a hold belongs either to a connected owner or to a lease that
 expires. So there is no state in which pages are held for nobody.
+
+When pages are short, the earliest turn gets them and the latest gives them up, whichever workers the two are in.
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from baton_workers.cache.messages import Admission, Hold
+from baton_workers.cache.line import Line
+from baton_workers.cache.messages import ANYONE, Admission, Hold, Standing
 from baton_workers.cache.pools import PageRun, Pages
+from baton_workers.cache.recalls import HoldName, Recalls
 from baton_workers.cache.store import Demand, PageStore
 
-TURN_SECONDS = 2.0  # an owner that stops asking for room loses its place in line
+SMALL_SHARE = 1 / 8  # of a pool: the most that one small sequence takes, and that all who passed the line hold
+CROWD_SHARE = 1 / 4  # of the holds: a request with more than these makes room for a small newcomer
 
 
 @dataclass
 class Lease:
     hold: Hold
-    maker: tuple[str, int]  # the owner and the number of the hold that it was
+    maker: HoldName  # of the hold that it was
     request_id: str
     digest: str  # of the salt and prompt that the pages were computed from
-    deadline: float
-
-
-class Turn(NamedTuple):
-    hold: int
-    costs: list[int]
     deadline: float
 
 
@@ -36,13 +35,16 @@ class Ledger:
 
     def __init__(self, store: PageStore, lease_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.store = store
-        self.holds: dict[tuple[str, int], Hold] = {}
+        self.holds: dict[HoldName, Hold] = {}
         self.leases: dict[str, Lease] = {}
         self.expired = 0
-        self._line: dict[str, Turn] = {}  # owners that were refused room, oldest first
+        self.recalls = Recalls(clock)
+        self._line = Line(len(store.pools), clock)
         self._lease_seconds, self._clock = lease_seconds, clock
 
-    def admit(self, owner: str, hold: int, keys: list[str], tokens: int) -> Admission | None:
+    def admit(
+        self, owner: str, hold: int, keys: list[str], tokens: int, standing: Standing = ANYONE, in_line: bool = True
+    ) -> Admission | None:
         """Hold the pages of a sequence of so many tokens, reusing as many of the blocks in `keys` as there are.
 
         A pool that keeps only a tail gives just the pages of the hit, and the rest as the sequence grows. It
@@ -52,34 +54,22 @@ class Ledger:
         keys = keys[: self.store.hit(keys)]
         cached = len(keys) * self.store.block_tokens
         places = [pool.needed_after(tokens if pool.kept is None else cached) for pool in self.store.pools]
-        pages = self._take_turn(owner, hold, self.store.demands(keys, places))
-        if pages is None:
+        held = self._take_turn(owner, hold, self.store.demands(keys, places), standing, in_line)
+        if held is None:
             return None
-        self.holds[owner, hold] = Hold(pages, keys, stops)
-        return Admission([PageRun(run.first, run.pages.copy()) for run in pages], cached)
+        held.keys, held.stops = keys, stops
+        return Admission([PageRun(run.first, run.pages.copy()) for run in held.pages], cached)
 
     def admit_copy(self, owner: str, hold: int, original: Hold) -> list[int] | None:
         """Hold pages for a copy of another cache's hold. Says how many lead each pool that need no copying."""
         demands = self.store.demands(original.keys, [run.places for run in original.pages])
-        pages = self._take_turn(owner, hold, demands)
-        if pages is None:
+        if self._take_turn(owner, hold, demands, original.standing, in_line=True) is None:
             return None
-        self.holds[owner, hold] = Hold(pages, [])
         return [len(demand.found) for demand in demands]
 
-    def grow(self, owner: str, wanted: Sequence[tuple[int, int, int]]) -> list[Pages]:
-        """Make each (hold, tokens, settled) cover its tokens, and return the new pages.
-
-        All or nothing: scratch fits only the step that it was taken for, and a step that is refused is planned anew.
-        """
-        held = [self.holds[owner, hold] for hold, _, _ in wanted]
-        extensions = [
-            self.store.extensions(hold.pages, tokens, settled, hold.stops)
-            for hold, (_, tokens, settled) in zip(held, wanted, strict=True)
-        ]
-        if not self.store.has_room([sum(each.cost for each in pool) for pool in zip(*extensions, strict=True)]):
-            return []
-        return [self.store.extend(hold.pages, more) for hold, more in zip(held, extensions, strict=True)]
+    def grow(self, owner: str, wanted: Sequence[tuple[int, int, int]]) -> list[Pages | None]:
+        """Make each (hold, tokens, settled) cover its tokens, and return the new pages, or None for no change."""
+        return [self._grow((owner, hold), tokens, settled) for hold, tokens, settled in wanted]
 
     def publish(self, owner: str, hold: int, keys: list[str]) -> None:
         """The hold's next blocks are full, and nothing will write to them again."""
@@ -93,13 +83,17 @@ class Ledger:
         self.store.trim(self.holds[owner, hold].pages, tokens)
 
     def release(self, owner: str, hold: int) -> None:
-        if owner in self._line and self._line[owner].hold == hold:
-            del self._line[owner]
+        self._line.leave(owner, hold)
+        self.recalls.forget((owner, hold))
         if held := self.holds.pop((owner, hold), None):
             self.store.release(held.pages)
 
+    def transfer(self, name: HoldName, new_name: HoldName) -> None:
+        self.recalls.forget(name)
+        self.holds[new_name] = self.holds.pop(name)
+
     def drop(self, owner: str) -> None:
-        self._line.pop(owner, None)
+        self._line.drop(owner)
         for holder, hold in list(self.holds):
             if holder == owner:
                 self.release(owner, hold)
@@ -107,6 +101,7 @@ class Ledger:
     def lease(self, owner: str, hold: int, name: str, request_id: str, digest: str) -> None:
         """Turn a hold into a lease. Whoever knows its `name` and `digest` can adopt it."""
         deadline = self._clock() + self._lease_seconds
+        self.recalls.forget((owner, hold))
         self.leases[name] = Lease(self.holds.pop((owner, hold)), (owner, hold), request_id, digest, deadline)
 
     def adopt(self, owner: str, hold: int, lease: str, digest: str) -> Hold | None:
@@ -131,26 +126,81 @@ class Ledger:
     def expire(self) -> None:
         now = self._clock()
         self.expired += self._end_leases(lambda lease: lease.deadline <= now)
-        self._line = {owner: turn for owner, turn in self._line.items() if turn.deadline > now}
+        self._line.expire()
 
-    def _take_turn(self, owner: str, hold: int, demands: list[Demand]) -> Pages | None:
+    def _take_turn(
+        self, owner: str, hold: int, demands: list[Demand], standing: Standing, in_line: bool
+    ) -> Hold | None:
         """All or nothing, so that no two workers wait on each other with half a prompt each.
 
-        Room is left for every other sequence to grow by a page or a tail, and for the owners that asked earlier, so
-        that long prompts do not starve.
+        Room is left for every other sequence to grow by a page or a tail, and for those ahead in the line, so that long
+        prompts do not starve.
         """
         costs = self.store.costs(demands)
+        if in_line:
+            self._line.join(owner, hold, standing.turn, costs)
         others = len(self.holds) + len(self.leases)
         needed = [cost + others * (pool.tail_pages or 1) for cost, pool in zip(costs, self.store.pools, strict=True)]
-        for other, turn in self._line.items():
-            if other == owner:
-                break
-            needed = [ours + theirs for ours, theirs in zip(needed, turn.costs, strict=True)]
         if not self.store.has_room(needed):
-            self._line[owner] = Turn(hold, costs, self._clock() + TURN_SECONDS)
+            self._thin_crowd(standing.request_id, costs)
             return None
-        self._line.pop(owner, None)
-        return self.store.acquire(demands)
+        ahead = self._line.costs_ahead(owner, hold, standing.turn)
+        passes = not self.store.has_room([ours + theirs for ours, theirs in zip(needed, ahead, strict=True)])
+        if self.recalls.any_starved or (passes and not self._may_pass(standing.request_id, costs, ahead)):
+            return None
+        self._line.leave(owner, hold)
+        held = self.holds[owner, hold] = Hold(self.store.acquire(demands), [], standing, passes)
+        return held
+
+    def _may_pass(self, request_id: str, costs: list[int], ahead: list[int]) -> bool:
+        """Only small newcomers pass the line, and they leave it enough for when the holds from before have ended."""
+        everyone = [*self.holds.values(), *(lease.hold for lease in self.leases.values())]
+        if any(held.standing.request_id == request_id for held in everyone):
+            return False
+        passers = [held for held in everyone if held.passed]
+        for pool, allocator in enumerate(self.store.allocators):
+            taken = costs[pool] + sum(len(held.pages[pool].pages) for held in passers)
+            growth = (len(passers) + 1) * (self.store.pools[pool].tail_pages or 1)
+            if taken > allocator.total * SMALL_SHARE or taken + growth + ahead[pool] > allocator.total:
+                return False
+        return True
+
+    def _thin_crowd(self, newcomer: str, costs: list[int]) -> None:
+        """One request's many choices must not keep every other request out."""
+        pools = zip(costs, self.store.allocators, strict=True)
+        if self.recalls.awaited or any(cost > allocator.total * SMALL_SHARE for cost, allocator in pools):
+            return
+        counts = Counter(held.standing.request_id for name, held in self.holds.items() if name not in self.recalls)
+        for crowd, count in counts.most_common(1):
+            if newcomer not in counts and count > max(len(self.holds) * CROWD_SHARE, 1):
+                names = [name for name, held in self.holds.items() if held.standing.request_id == crowd]
+                self.recalls.recall(self._youngest(names))
+
+    def _grow(self, name: HoldName, tokens: int, settled: int) -> Pages | None:
+        held = self.holds[name]
+        extensions = self.store.extensions(held.pages, tokens, settled, held.stops)
+        while not self.store.has_room([extension.cost for extension in extensions]):
+            if not self._take_back_youngest(name):
+                self.recalls.starve(name)
+                return None
+        self.recalls.feed(name)
+        return self.store.extend(held.pages, extensions)
+
+    def _take_back_youngest(self, asker: HoldName) -> bool:
+        """True if its pages are back already, which only a lease's can be. It may be the asker itself."""
+        if self.recalls.awaited or asker in self.recalls:
+            return False
+        youngest = self._youngest(self.holds)
+        last = max(self.leases.values(), key=lambda lease: lease.hold.standing.turn, default=None)
+        if last and last.hold.standing.turn > self.holds[youngest].standing.turn:
+            self._end_leases(lambda lease: lease is last)
+            return True
+        self.recalls.recall(youngest)
+        return False
+
+    def _youngest(self, names: Collection[HoldName]) -> HoldName:
+        left = [name for name in names if name not in self.recalls]
+        return max(left, key=lambda name: (self.holds[name].standing.turn, name))
 
     def _end_leases(self, over: Callable[[Lease], bool]) -> int:
         names = [name for name, lease in self.leases.items() if over(lease)]

@@ -13,11 +13,23 @@ from baton_workers.cache.pools import Pages
 R = TypeVar("R")
 
 
+class Standing(Struct, frozen=True, array_like=True):
+    """Whose a sequence is, and how it ranks among all of a cache's."""
+
+    request_id: str
+    turn: float  # when it came, in wall-clock time, moved by its priority. The earlier goes first
+
+
+ANYONE = Standing(request_id="", turn=0.0)
+
+
 class Hold(Struct):
     """The pages of one sequence."""
 
     pages: Pages
     keys: list[str]  # of the leading blocks that are full and written
+    standing: Standing
+    passed: bool = False  # it was let in while an earlier one waited
     stops: tuple[int, ...] = ()  # numbers of blocks after which a later prompt is likely to branch off
 
 
@@ -29,6 +41,7 @@ class Admission(Struct):
 class Adoption(Struct):
     pages: Pages
     issued: float  # when the lease was made, in wall-clock time
+    turn: float  # that the sequence had before the handoff
 
 
 class Request(Struct, Generic[R], tag=True, array_like=True):
@@ -51,10 +64,15 @@ class Admit(Request[Admission | None]):
     hold: int
     keys: list[str]  # of the blocks that may come from the prefix index
     tokens: int
+    standing: Standing = ANYONE
+    in_line: bool = True  # if it is refused, room is kept for it, in place of the owner's last such sequence
 
 
-class Grow(Request[list[Pages]]):
-    """The new pages of each hold for one step, which must then run as asked. None at all if a pool is short."""
+class Grow(Request[list[Pages | None]]):
+    """The new pages of each hold, whose share of the step must then run as asked: scratch fits no other.
+
+    None for a hold means that there are none until a recalled hold has been released.
+    """
 
     wanted: list[tuple[int, int, int]]  # a hold, the tokens that it must cover, and those that the step surely settles
 
@@ -69,6 +87,10 @@ class Advance(Request[None]):
 
 class Release(Request[None]):
     hold: int
+
+
+class AwaitRecalls(Request[list[int] | None]):
+    """Answered once there are holds that the owner must release, because others need their pages."""
 
 
 class MakeLease(Request[None]):
@@ -127,7 +149,9 @@ class NixlMetadata(Request[bytes]):
     pass
 
 
-WorkerRequest = Join | Admit | Grow | Advance | Release | MakeLease | Claim | Forfeit | Revoke | Renew | Match | Report
+HoldRequest = Admit | Grow | Advance | Release | AwaitRecalls
+LeaseRequest = MakeLease | Claim | Forfeit | Revoke | Renew
+WorkerRequest = Join | HoldRequest | LeaseRequest | Match | Report
 PeerRequest = Describe | Adopt | NixlMetadata
 
 

@@ -46,6 +46,7 @@ class Cache:
         self.ledger = Ledger(PageStore(geometry.pools, geometry.pages), settings.lease_seconds)
         self._puller = Puller(settings, self.handle, regions, self.ledger)
         self._pulls: dict[tuple[str, int], asyncio.Task[Adoption | None]] = {}
+        self._listening: dict[str, asyncio.Task[list[int]]] = {}  # each owner's latest `AwaitRecalls`
         self._refused = self._failed = 0
         log.info("holding %d pages, %.2f GiB", geometry.blocks, gib)
 
@@ -58,6 +59,9 @@ class Cache:
                 return self.handle
             case messages.Claim():
                 return self._claim(owner, request)
+            case messages.AwaitRecalls():
+                self._listening[owner] = asyncio.create_task(self._await_recalls(owner))
+                return self._listening[owner]
             case messages.Report():
                 return self._info().model_dump()
             case messages.NixlMetadata():
@@ -70,7 +74,20 @@ class Cache:
         for (puller, _), task in self._pulls.items():
             if puller == owner:
                 task.cancel()
+        if listening := self._listening.pop(owner, None):
+            listening.cancel()
         self.ledger.drop(owner)
+
+    async def _await_recalls(self, owner: str) -> list[int]:
+        recalls, news = self.ledger.recalls, asyncio.Event()
+        recalls.listeners[owner] = news.set
+        try:
+            while not (holds := recalls.tell(owner)):
+                news.clear()
+                await news.wait()
+            return holds
+        finally:
+            del recalls.listeners[owner]
 
     def _join(self, wanted: Geometry) -> CacheHandle:
         def traits(geometry: Geometry) -> dict[str, str]:
@@ -90,14 +107,14 @@ class Cache:
             task.add_done_callback(lambda _: self._pulls.pop((owner, claim.hold)))
             return task
         if ticket and (held := self.ledger.adopt(owner, claim.hold, ticket.lease, claim.digest)):
-            return Adoption(held.pages, ticket.issued)
+            return Adoption(held.pages, ticket.issued, held.standing.turn)
         self._refused += 1
         return None
 
     async def _pull(self, owner: str, claim: Claim, ticket: Ticket) -> Adoption | None:
         try:
             if pages := await self._puller.pull(ticket, claim.digest, owner, claim.hold):
-                return Adoption(pages, ticket.issued)
+                return Adoption(pages, ticket.issued, self.ledger.holds[owner, claim.hold].standing.turn)
             self._refused += 1
         except Exception as error:
             self._failed += 1

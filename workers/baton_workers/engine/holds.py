@@ -25,10 +25,11 @@ class Holds:
         self.block_tokens = block_tokens(pools)
         self._smallest_page = min(pool.page_tokens for pool in pools)
 
-    def admit(self, sequence: Sequence) -> bool:
+    def admit(self, sequence: Sequence, in_line: bool) -> bool:
         """Find pages for its known tokens, and start it after those that they hold already."""
         keys = block_keys(sequence.job.cache_salt, sequence.tokens[: sequence.reusable], self.block_tokens)
-        admission = self._cache.call(messages.Admit(sequence.number, keys, sequence.known))
+        standing = messages.Standing(sequence.job.request_id, sequence.request.turn)
+        admission = self._cache.call(messages.Admit(sequence.number, keys, sequence.known, standing, in_line))
         if admission is not None:
             self._start(sequence, admission.pages, admission.cached_tokens)
         return admission is not None
@@ -37,17 +38,20 @@ class Holds:
         sequence.lease_issued, sequence.cached_tokens = adoption.issued, 0
         self._start(sequence, adoption.pages, len(sequence.job.prompt))
 
-    def grow(self, wanted: list[tuple[Sequence, int]]) -> bool:
-        """Give each sequence room for so many tokens, in one round trip at most. False if the pages ran out."""
+    def grow(self, wanted: list[tuple[Sequence, int]]) -> set[Sequence]:
+        """Give each sequence room for so many tokens, in one round trip at most. Returns those that got none."""
         short = [(sequence, tokens) for sequence, tokens in wanted if tokens > sequence.room]
         if not short:
-            return True
+            return set()
         # Past the known tokens stand drafts, which may be rejected.
         growth = [(sequence.number, tokens, min(tokens, sequence.known)) for sequence, tokens in short]
-        additions = self._cache.call(messages.Grow(growth))
-        for (sequence, _), pages in zip(short, additions, strict=False):
-            self._add(sequence, pages)
-        return bool(additions)
+        starved = set()
+        for (sequence, _), pages in zip(short, self._cache.call(messages.Grow(growth)), strict=True):
+            if pages is None:
+                starved.add(sequence)
+            else:
+                self._add(sequence, pages)
+        return starved
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """So many more of its rows are final."""

@@ -1,16 +1,18 @@
-"""The front end's commands, made ready on other threads so that no step waits for a lease or a grammar."""
+"""The front end's commands and the cache's recalls, made ready on other threads so that no step waits for them."""
 
 import logging
 import queue
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from baton_protocol.errors import ApiError
 from baton_workers.cache.client import CacheClient
-from baton_workers.cache.messages import Adoption, Claim
+from baton_workers.cache.messages import Adoption, AwaitRecalls, Claim
 from baton_workers.engine.interface import Constraint, GrammarSpec
-from baton_workers.engine.messages import Abort, Command, EndLeases, Submit
+from baton_workers.engine.messages import Abort, Command, EndLeases, Pause, Resume, Submit
+from baton_workers.engine.request import sequences_of
 from baton_workers.engine.scheduler import Scheduler
 from baton_workers.engine.sequence import Sequence
 
@@ -29,6 +31,7 @@ class Inbox:
         self._scheduler, self._cache, self._start_grammar = scheduler, cache, start_grammar
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
+        self._await_recalls()
 
     def receive(self, command: Command) -> None:
         match command:
@@ -38,6 +41,10 @@ class Inbox:
                 self._calls.put(partial(self._scheduler.abort, number))
             case EndLeases(request_id):
                 self._calls.put(partial(self._scheduler.end_leases, request_id))
+            case Pause(first):
+                self._calls.put(partial(self._scheduler.pause, first))
+            case Resume(first):
+                self._calls.put(partial(self._scheduler.resume, first))
 
     def deliver(self, wait_seconds: float) -> None:
         try:
@@ -47,8 +54,17 @@ class Inbox:
         except queue.Empty:
             pass
 
+    def _await_recalls(self) -> None:
+        self._cache.ask(AwaitRecalls()).add_done_callback(self._recalled)
+
+    def _recalled(self, answer: Future[list[int] | None]) -> None:
+        if not answer.exception():  # else the cache has gone, and this process is about to
+            for number in answer.result() or ():
+                self._calls.put(partial(self._scheduler.recall, number))
+            self._await_recalls()
+
     def _submit(self, submit: Submit) -> None:
-        sequences = [Sequence(submit.first + choice, choice, job) for choice, job in enumerate(submit.jobs)]
+        sequences = sequences_of(submit.first, submit.jobs, time.time())
         claims: Claims = {}
         for sequence in sequences:
             job = sequence.job

@@ -66,6 +66,7 @@ class Job:
     prompt_logprobs: bool = False
     grammar: GrammarSpec | None = None
     cache_salt: str = ""
+    priority: int = 0  # lower goes first. It is the same for all the jobs that are submitted together
     hand_off: bool = False  # stop after one token, and lease the prompt's pages if the answer goes on
     lease: str | None = None  # pages to adopt. If it is stale, the prompt is computed again
 
@@ -86,7 +87,7 @@ class Logprob(NamedTuple):
 
 class Output(NamedTuple):
     choice: int  # the job's place in the list that was submitted
-    token: int | None  # None only if `max_tokens` is 0
+    token: int | None  # None if `max_tokens` is 0, or if the job is handed off before any of it was computed
     finish: Literal[Finish, "hand_off"] | None
     cached_tokens: int  # prompt tokens that the prefix cache supplied; adopted pages do not count
     logprob: Logprob | None = None
@@ -95,7 +96,7 @@ class Output(NamedTuple):
 
 
 class Generation(Protocol):
-    """Submitted jobs. Outputs pile up here, so a slow reader holds nobody back."""
+    """Submitted jobs. While their outputs go unread they pause, so a slow reader holds nobody back."""
 
     async def outputs(self) -> list[Output]:
         """Wait for the outputs not yet read. Empty once every job has ended. Raises `ApiError` if a job failed."""

@@ -38,7 +38,7 @@ class EngineLoop:
     def _wait_seconds(self) -> float:
         if not self._idle:
             return 0
-        return RETRY_SECONDS if self._scheduler.waiting else HEARTBEAT_SECONDS
+        return RETRY_SECONDS if self._scheduler.has_work else HEARTBEAT_SECONDS
 
     def _report(self) -> None:
         update, now = self._scheduler.take_update(), time.monotonic()

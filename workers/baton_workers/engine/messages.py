@@ -22,7 +22,17 @@ class EndLeases(Struct, tag=True):
     request_id: str
 
 
-Command = Submit | Abort | EndLeases
+class Pause(Struct, tag=True):
+    """Compute no more for a `Submit`'s jobs, since their outputs are not being read."""
+
+    first: int
+
+
+class Resume(Struct, tag=True):
+    first: int
+
+
+Command = Submit | Abort | EndLeases | Pause | Resume
 
 
 class Failure(Struct):
@@ -50,3 +60,15 @@ class Update(Struct, omit_defaults=True):
     prefix_queries: int = 0  # in tokens, as are the hits
     prefix_hits: int = 0
     handoff_seconds: list[float] = []
+
+
+class Outbox:
+    """The update that the scheduler's parts are writing."""
+
+    def __init__(self) -> None:
+        self.update = Update()
+
+    def take(self, running: int) -> Update:
+        update, self.update = self.update, Update()
+        update.running = running
+        return update

@@ -1,6 +1,7 @@
 """A job's state while the engine has it."""
 
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from baton_workers.cache.keys import digest
 from baton_workers.cache.pools import Pages
 from baton_workers.engine.interface import Constraint, Job, Logprob, Output, finish_reason
 from baton_workers.engine.step import Chunk, NewRow
+
+if TYPE_CHECKING:
+    from baton_workers.engine.request import Request
 
 NO_TOKENS = np.empty(0, np.int32)
 
@@ -17,17 +21,19 @@ class Status(Enum):
     WAITING = auto()  # for pages and a row
     ADOPTED = auto()  # it has a lease's pages, and waits for a row
     RUNNING = auto()
+    LEAVING = auto()  # it was preempted, and has its pages until its steps in flight complete
     ENDED = auto()
 
 
 class Sequence:
     """Along its tokens, published <= verified <= reserved <= room."""
 
-    def __init__(self, number: int, choice: int, job: Job) -> None:
-        self.number = number  # also the cache's name for its pages, and its place in the order of arrival
-        self.choice, self.job = choice, job
+    def __init__(self, number: int, choice: int, job: Job, request: "Request") -> None:
+        self.number = number  # also the cache's name for its pages
+        self.choice, self.job, self.request = choice, job, request
         self.status = Status.ARRIVING
         self.digest = digest(job.cache_salt, job.prompt)
+        self.repeats_prompt = False  # of an earlier choice of its request
         self.constraint: Constraint | None = None
 
         self.known = len(job.prompt) + len(job.generated)
@@ -43,6 +49,9 @@ class Sequence:
         self.steps_in_flight = 0
         self.draws_in_flight = 0
 
+        self.queued_tokens = 0  # its part of its request's
+        self.recalled = False  # while it was ARRIVING
+
         self.row = -1  # while it is RUNNING
         self.row_is_new = False  # the runner has not been told of it
         self.new_pages: list[Pages] = []  # nor of these
@@ -50,18 +59,18 @@ class Sequence:
 
         self.lease_issued = 0.0  # if it adopted one
         self.cached_tokens: int | None = None
-        self.prompt_logprobs: list[Logprob] | None = [] if job.prompt_logprobs else None  # until they are delivered
+        self.scoring = job.prompt_logprobs  # it has yet to compute them
+        self.prompt_logprobs: list[Logprob] = []  # until they are delivered
 
-    def backlog(self, width: int) -> int:
-        """Tokens that could be scheduled now. Each draw in flight brings at least one."""
-        if self.known + self.draws_in_flight >= self.limit:
-            return 0
-        return width if self.decoding else self.known - self.reserved
+    @property
+    def may_draw(self) -> bool:
+        """Each draw in flight brings at least one token."""
+        return self.known + self.draws_in_flight < self.limit
 
     @property
     def reusable(self) -> int:
         """Tokens that may come from the cache. The last is computed for its logits, and prompt logprobs need all."""
-        return self.known - 1 if self.prompt_logprobs is None else 0
+        return 0 if self.scoring else self.known - 1
 
     def new_row(self) -> NewRow:
         job, prompt_end = self.job, len(self.job.prompt)
@@ -80,15 +89,14 @@ class Sequence:
 
     def next_chunk(self, count: int) -> Chunk:
         start, end = self.reserved, self.reserved + count
-        targets = NO_TOKENS if self.prompt_logprobs is None else self.job.prompt[start + 1 : end + 1]
+        targets = self.job.prompt[start + 1 : end + 1] if self.scoring else NO_TOKENS
         return Chunk(self.row, start, self.tokens[start:end], end == self.known, targets)
 
     def append(self, token: int, logprob: Logprob | None) -> Output:
-        job = self.job
+        job, prompt_logprobs = self.job, self._undelivered_scores()
         self.tokens[self.known] = token
         self.known += 1
-        cached_tokens, prompt_logprobs = self.cached_tokens or 0, self.prompt_logprobs
-        self.prompt_logprobs = None
+        cached_tokens = self.cached_tokens or 0
         if job.max_tokens == 0:
             return Output(self.choice, None, "length", cached_tokens, None, prompt_logprobs)
         finish = finish_reason(token, self.known - len(job.prompt), job.stop_tokens, job.max_tokens)
@@ -98,8 +106,19 @@ class Sequence:
             self.constraint.advance(token)
         return Output(self.choice, token, finish, cached_tokens, logprob, prompt_logprobs)
 
+    def untouched(self) -> Output:
+        """A handoff with no token and no pages."""
+        return Output(self.choice, None, "hand_off", 0, None, self._undelivered_scores())
+
     def forget_pages(self) -> None:
         self.published = self.verified = self.reserved = self.room = 0
         self.new_pages, self.decoding = [], False
-        if self.prompt_logprobs:
+        if self.scoring:
             self.prompt_logprobs = []
+
+    def _undelivered_scores(self) -> list[Logprob] | None:
+        """They go with the first output."""
+        if not self.job.prompt_logprobs or self.known > len(self.job.prompt) + len(self.job.generated):
+            return None
+        scores, self.prompt_logprobs, self.scoring = self.prompt_logprobs, [], False
+        return scores

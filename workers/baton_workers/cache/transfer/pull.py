@@ -132,7 +132,7 @@ class Puller:
                 await peer.ask(Release(hold))  # the answer proves that the pages were ours throughout the copy
             self.bytes_pulled += sum(copy.size for copy in copies) * len(self.regions)
             ledger.publish(PULLER, hold, original.keys)
-            ledger.holds[owner, owners_hold] = ledger.holds.pop((PULLER, hold))
+            ledger.transfer((PULLER, hold), (owner, owners_hold))
             return pages
         finally:
             peer.client.tell(Release(hold))

@@ -1,0 +1,179 @@
+"""Awkward but legal loads through real processes. The bounds in steps are in tests/engine/test_fairness.py."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from testkit.client import abandoned, error_of, open_stream, read_events, stream, text_of, tokens_of, whole
+from testkit.cluster import Cluster, wait_until
+from tests.e2e.answers import prompt
+from tests.e2e.legs import direct, paused, report, request, tokens_made, undisturbed
+
+ROWS = 8
+MODEL = "m" * 8000  # it is in every event, so few tokens fill the sockets of a stream
+ENDLESS = request(5, max_tokens=3500)
+
+
+@pytest.fixture(scope="module")
+def served(tiny):
+    with Cluster() as cluster:
+        limits = ("--max-num-seqs", ROWS, "--max-num-batched-tokens", 256, "--worker-timeout", 3600)
+        router = cluster.serve(*tiny, *limits, "--served-model-name", MODEL)
+        router.prefill, router.decode = direct(router, "prefill"), direct(router, "decode")
+        yield router
+
+
+@pytest.fixture
+def router(served):
+    yield served
+    served.wait_idle()
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(8) as pool:
+        yield pool
+
+
+def engine_of(worker):
+    (rank,) = psutil.Process(worker.pid).children()
+    return rank.pid
+
+
+def both(router, metric):
+    return router.prefill.metric(metric) + router.decode.metric(metric)
+
+
+def order_of_ending(router, threads, bodies):
+    """The prefill engine is held until they have all come, one after the other."""
+    answers = {}
+    with paused(engine_of(router.prefill)):
+        for name, body in bodies.items():
+            answers[threads.submit(whole, router, **body)] = name
+            wait_until(lambda: report(router.prefill)["waiting"] == len(answers), "the request to queue")
+    return [answers[answer] for answer in as_completed(answers) if answer.result()]
+
+
+def test_few_looping_prompts_pass_a_long_one(router, threads):
+    ended, passed = threading.Event(), []
+
+    def loop(client):
+        while not ended.is_set() and len(passed) < 100:
+            passed.append(whole(router, **request(127, max_tokens=1, cache_salt=f"{client} {len(passed)}")))
+
+    loops = [threads.submit(loop, client) for client in range(5)]
+    wait_until(lambda: passed, "the loops to start")
+    before = len(passed)
+    whole(router, **request(1000, max_tokens=1))
+    count = len(passed) - before
+    ended.set()
+    for one in loops:
+        one.result()
+    assert count <= 30  # 8 in the halves of its own steps, 5 that were older, and slack for the sockets
+
+
+def test_a_short_prompt_passes_two_long_ones(router, threads):
+    bodies = {"first": request(1500, 1, max_tokens=1), "second": request(1500, 2, max_tokens=1)}
+    bodies["short"] = request(10, max_tokens=1)
+    assert order_of_ending(router, threads, bodies) == ["short", "first", "second"]
+
+
+def test_a_request_with_many_choices_leaves_a_seat_for_another(router):
+    before = tokens_made(router.decode)
+    with abandoned(router, **ENDLESS | {"max_tokens": 300}, n=24):
+        wait_until(lambda: report(router.decode)["running"] == ROWS, "decode to fill")
+        assert len(tokens_of(whole(router, **request(20)))) == 12
+        assert tokens_made(router.decode) - before < 300
+
+
+def test_a_prompt_that_nearly_fills_the_cache_gives_way_to_an_older_stream(router, threads):
+    older, younger = request(319, max_tokens=100), request(58 * 64)
+    workers = router.prefill, router.decode
+    before = [worker.metric("baton:num_preemptions_total") for worker in workers]
+    got = []
+
+    def read_older():
+        with open_stream(router, **older) as events:
+            for event in events:
+                got.append(event)
+
+    with ExitStack() as prefill_held:
+        with paused(engine_of(router.decode)):
+            first = threads.submit(read_older)
+            wait_until(lambda: report(router.decode)["waiting"], "the stream's handoff")
+            second = threads.submit(whole, router, **younger)
+            wait_until(lambda: report(router.prefill)["cache"]["pages_in_use"] == 63, "the prompt to take its pages")
+            prefill_held.enter_context(paused(engine_of(router.prefill)))
+        wait_until(lambda: len(got) == 66, "the stream to fill the last page")
+    assert next(as_completed([first, second])) is first
+    assert len(tokens_of(second.result())) == 12
+    after = [worker.metric("baton:num_preemptions_total") for worker in workers]
+    assert after == [before[0] + 1, before[1]]
+    assert tokens_of(got) == tokens_of(undisturbed(router.decode, older))
+
+
+@pytest.mark.parametrize("ask", [whole, stream])
+def test_more_prompts_than_the_cache_holds_are_computed_once(router, ask):
+    body = request(10, max_tokens=2, echo=True, cache_salt=ask.__name__) | {
+        "prompt": [prompt(10, n) for n in range(96)]
+    }
+    before = both(router, "baton:prefix_cache_queries_total")
+    answer = ask(router, **body)
+    assert both(router, "baton:prefix_cache_queries_total") - before == 96 * 10
+    wanted = undisturbed(router.decode, body)
+    for part in (tokens_of, text_of):
+        assert [part(answer, index) for index in range(96)] == [part(wanted, index) for index in range(96)]
+
+
+def test_a_prompt_is_scored_once_for_all_its_choices(router):
+    body = request(200, 7, max_tokens=2, echo=True, logprobs=2)
+    before = router.prefill.metric("baton:prefix_cache_hits_total")
+    choices = whole(router, **body, n=16)["choices"]
+    assert router.prefill.metric("baton:prefix_cache_hits_total") - before == 15 * 192
+    wanted = undisturbed(router.decode, body)["choices"][0]["logprobs"]["token_logprobs"]
+    for choice in choices:
+        assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(wanted[1:], abs=1e-4)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_priority_orders_the_prefill_queue(router, threads, chat):
+    def body(priority):
+        asked = {"messages": [{"role": "user", "content": "x y " * 250}]} if chat else {"prompt": prompt(700)}
+        return asked | {"max_tokens": 1, "priority": priority, "cache_salt": str(priority)}
+
+    assert order_of_ending(router, threads, {priority: body(priority) for priority in (3, 0, -3)}) == [-3, 0, 3]
+    assert error_of(router.post("/v1/completions", prompt=[3], priority="high"), 400)["param"] == "priority"
+
+
+def test_priority_orders_the_decode_queue(router, threads):
+    answers = {}
+    with ExitStack() as streams:
+        for _ in range(ROWS - 1):
+            streams.enter_context(abandoned(router, **ENDLESS))
+        with abandoned(router, **ENDLESS):
+            wait_until(lambda: report(router.decode)["running"] == ROWS, "decode to fill")
+            for priority in (3, 0, -3):
+                answers[threads.submit(whole, router, **request(10, priority=priority))] = priority
+                wait_until(lambda: report(router.decode)["waiting"] == len(answers), "the request to queue")
+        assert [answers[answer] for answer in as_completed(answers) if answer.result()] == [-3, 0, 3]
+
+
+def test_a_stream_that_nobody_reads_stops_holds_nothing_and_goes_on_for_its_reader(router):
+    choices, length = 32, 160
+    body = request(5, n=choices, max_tokens=length)
+    wanted, before = tokens_of(undisturbed(router.decode, body | {"n": 1})), tokens_made(router.decode)
+
+    def at_rest():
+        decode = report(router.decode)
+        return tokens_made(router.decode) > before and not decode["running"] + decode["cache"]["pages_in_use"]
+
+    with abandoned(router, **body, stream=True) as connection:
+        wait_until(at_rest, "decode to stop")
+        assert report(router.decode)["waiting"], "it ran to its end"
+        assert len(tokens_of(whole(router, **request(20)))) == 12
+        assert not report(router.decode)["running"]
+        events = list(read_events(line.decode().rstrip("\n") for line in connection.getresponse()))
+    assert [tokens_of(events, index) for index in range(choices)] == [wanted] * choices
