@@ -43,10 +43,11 @@ def activations(rows, width, dtype=BF16):
     return (torch.randn_like(sizes) * sizes).to(dtype)[:, :width]
 
 
-@pytest.mark.parametrize(
-    ("rows", "width", "depth"),
-    [(1, 2112, 7168), (32, 576, 1536), (70, 1024, 2048), (3, 200, 300), (2200, 2112, 1536), (129, 24576, 128)],
-)
+FEW_ROWS = [(1, 2112, 7168), (32, 576, 1536), (70, 1024, 2048), (3, 200, 300)]
+MANY_ROWS = [(2200, 2112, 1536), (129, 24576, 128), (1030, 7000, 256)]
+
+
+@pytest.mark.parametrize(("rows", "width", "depth"), FEW_ROWS + MANY_ROWS)
 @pytest.mark.parametrize("dtype", [FP8, BF16])
 def test_linear_matches_the_twin_and_repeats_itself(ops, rows, width, depth, dtype):
     x = Activations(activations(rows, depth))
@@ -111,6 +112,7 @@ def test_routing_matches_the_twin_and_survives_ties_nan_and_padding(ops, model):
         (40, 512, 256, FP8),
         (40, 576, 1152, FP8),
         (1500, 1152, 384, FP8),
+        (1500, 1152, 256, FP8),
         (300, 48, 24, BF16),
         (5, 48, 24, torch.float32),
     ],

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from baton_kernels.attention.support import HOPPER
-from baton_kernels.dense import narrow, narrow_experts, rowwise, wide
+from baton_kernels.dense import narrow, narrow_experts, rowwise
 from baton_kernels.dense.interface import Activations, Choices, Experts, Router, Weight
 from baton_kernels.dense.routing import MOST_EXPERTS, route
 from baton_kernels.dense.rowwise import Rows
-from baton_kernels.dense.schedule import lay_out
+from baton_kernels.dense.wide import product as wide
+from baton_kernels.dense.wide.ring import GROUP_ROWS, TILE_ROWS
+from baton_kernels.dense.wide.schedule import lay_out
 from baton_kernels.spec import UnsupportedError
 
 # The wide product takes over beyond this average of rows an expert, or with work for this share of the card.
@@ -90,7 +92,7 @@ class TritonDense:
         if tokens * router.routing.top_k <= WIDE_EXPERT_ROWS * len(router.gate):
             tile = narrow_experts.FEW_ROWS
         elif self._hopper and wide.serves(experts.gate_up, dtype) and wide.serves(experts.down, dtype):
-            tile = wide.TILE_ROWS
+            tile = TILE_ROWS
         else:
             tile = narrow_experts.MANY_ROWS
         return route(logits, router, experts, positions, self._counts, tile)
@@ -102,8 +104,8 @@ class TritonDense:
         if not len(like):
             return torch.empty_like(like)
         rows = _input(x, experts.gate_up)
-        if lists.tile == wide.TILE_ROWS:
-            schedule = lay_out(lists, align=wide.GROUP_ROWS)
+        if lists.tile == TILE_ROWS:
+            schedule = lay_out(lists, align=GROUP_ROWS)
             hidden = _rows_for(experts.down, len(schedule.sources), like)
             self._wide(rows, experts.gate_up, hidden, schedule, schedule.sources)
             results = like.new_empty(len(schedule.sources), like.shape[1])
@@ -116,7 +118,7 @@ class TritonDense:
 
     def _is_wide(self, rows: int, weight: Weight, dtype: torch.dtype) -> bool:
         share = wide.count_work(rows, len(weight.values)) / self._multiprocessors
-        return self._hopper and rows > wide.GROUP_ROWS and share > WIDE_SHARE and wide.serves(weight, dtype)
+        return self._hopper and rows > GROUP_ROWS and share > WIDE_SHARE and wide.serves(weight, dtype)
 
     def _is_narrow(self, rows: int, weight: Weight, dtype: torch.dtype) -> bool:
         if weight.scales is None:

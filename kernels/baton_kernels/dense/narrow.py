@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
 
 TILINGS = (Tiling(16, 64, 6, 4, 2), Tiling(32, 64, 6, 4, 2), Tiling(64, 64, 6, 4, 2))
 MIN_STEPS = 4  # of a part
-AHEAD_BYTES = 2048  # of each weight row. What all blocks ask for in advance must stay in L2 until they read it
+AHEAD_BYTES = 1024  # of each weight row. What all blocks ask for in advance must stay in L2 until they read it
 
 
 @triton.jit

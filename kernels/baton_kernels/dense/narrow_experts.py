@@ -24,18 +24,21 @@ AHEAD_VALUES = 32768  # of a block's weights. What all blocks ask for in advance
 
 
 @triton.jit
-def _find_tile(
-    counts: tl.tensor, members: tl.tensor, tiles: tl.tensor, shared_tiles: tl.tensor, tokens: tl.tensor,
-    ROWS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Whether this block's tile exists, its expert, its pairs, and which of those exist. The others are pair 0."""
+def _find_tile(counts: tl.tensor, tiles: tl.tensor, shared_tiles: tl.tensor) -> tl.tensor:
+    """Where this block's tile starts in the lists, or -1. Spare blocks can be thousands, and should read no more."""
     index = tl.program_id(2)
-    start, exists = chain.load_early(tiles + index), index < shared_tiles + chain.load_early(counts)
-    start = tl.where(exists, start, 0)
-    expert, slot = start // tokens, start % tokens + tl.arange(0, ROWS)
+    return tl.where(index < shared_tiles + chain.load_early(counts), chain.load_early(tiles + index), -1)
+
+
+@triton.jit
+def _read_tile(
+    counts: tl.tensor, members: tl.tensor, tile: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """A tile's expert, its pairs, and which of those exist. The others repeat the first."""
+    expert, slot = tile // tokens, tile % tokens + tl.arange(0, ROWS)
     pair = chain.load_early(members + expert * tokens + tl.minimum(slot, tokens - 1))
     live = slot < chain.load_early(counts + 1 + expert)
-    return exists, expert, tl.where(live, pair, 0), live
+    return expert, tl.where(live, pair, chain.load_early(members + tile)), live
 
 
 @triton.jit(do_not_specialize=["shared_tiles", "tokens", "copies"])
@@ -48,21 +51,23 @@ def _expert_product(
     """A row of `x` is a token, or on the way DOWN a pair. Only then are the lists older than the previous kernel."""
     if not DOWN:
         chain.follow()
-    exists, expert, pair, live = _find_tile(counts, members, tiles, shared_tiles, tokens, ROWS)
+    tile = _find_tile(counts, tiles, shared_tiles)
+    if tile < 0:
+        chain.follow()
+        return
+    expert, pair, live = _read_tile(counts, members, tile, tokens, ROWS)
     part, first = tl.program_id(0), tl.program_id(1) * COLUMNS
     start, end = part * span, min(part * span + span, depth)
     w += (expert.to(tl.int64) * width + first) * depth
     if w_scales is not None:
         w_scales += (expert * tl.cdiv(width, GROUP) + first // GROUP) * tl.cdiv(depth, GROUP)
-        chain.prefetch(w_scales + start // GROUP, exists)
     if DOWN:
         chain.follow()
-    if exists:
-        row = pair if DOWN else pair // copies
-        total = multiply(x, x_scales, pitch, row, live, w, w_scales, width - first, depth, start, end, COLUMNS, STAGES)
-        column = first + tl.arange(0, COLUMNS)[:, None]
-        place = (part * tokens * copies + pair).to(tl.int64)
-        tl.store(out + place[None, :] * width + column, total, live & (column < width))
+    row = pair if DOWN else pair // copies
+    total = multiply(x, x_scales, pitch, row, live, w, w_scales, width - first, depth, start, end, COLUMNS, STAGES)
+    column = first + tl.arange(0, COLUMNS)[:, None]
+    place = (part * tokens * copies + pair).to(tl.int64)
+    tl.store(out + place[None, :] * width + column, total, live & (column < width))
 
 
 @triton.jit(do_not_specialize=["shared_tiles", "tokens", "run"])
@@ -74,31 +79,34 @@ def _shallow_product(
 ) -> None:  # fmt: skip
     """The way down from a narrow expert. A block keeps its rows of `x`, and goes through a `run` of weight tiles."""
     DEPTH: tl.constexpr = STEPS * GROUP
-    exists, expert, pair, live = _find_tile(counts, members, tiles, shared_tiles, tokens, ROWS)
+    tile = _find_tile(counts, tiles, shared_tiles)
+    if tile < 0:
+        chain.follow()
+        return
+    expert, pair, live = _read_tile(counts, members, tile, tokens, ROWS)
     first = tl.program_id(1) * run
     end = min(first + run, width // COLUMNS)
     w += expert.to(tl.int64) * width * DEPTH
     w_scales += expert * tl.cdiv(width, GROUP) * STEPS
     TILE: tl.constexpr = COLUMNS * DEPTH
-    chain.prefetch_rows(w + first * TILE, TILE, tl.where(exists, min(end - first, ahead // TILE), 0), TILE)
-    chain.prefetch(w_scales + first * COLUMNS // GROUP * STEPS, exists)
+    chain.prefetch_rows(w + first * TILE, TILE, min(end - first, ahead // TILE), TILE)
+    chain.prefetch(w_scales + first * COLUMNS // GROUP * STEPS, first < end)
     chain.follow()
-    if exists:
-        along = tl.arange(0, GROUP)
-        inputs: tl.tuple = ()
-        scales: tl.tuple = ()
+    along = tl.arange(0, GROUP)
+    inputs: tl.tuple = ()
+    scales: tl.tuple = ()
+    for step in tl.static_range(STEPS):
+        inputs += (tl.load(x + pair[None, :] * DEPTH + step * GROUP + along[:, None], live[None, :], 0.0),)
+        scales += (tl.load(x_scales + step * pitch + pair),)
+    rows = out + pair.to(tl.int64)[None, :] * width
+    for column_tile in tl.range(first, end, num_stages=STAGES):
+        column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+        total = tl.zeros([COLUMNS, ROWS], tl.float32)
         for step in tl.static_range(STEPS):
-            inputs += (tl.load(x + pair[None, :] * DEPTH + step * GROUP + along[:, None], live[None, :], 0.0),)
-            scales += (tl.load(x_scales + step * pitch + pair),)
-        rows = out + pair.to(tl.int64)[None, :] * width
-        for tile in tl.range(first, end, num_stages=STAGES):
-            column = tile * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-            total = tl.zeros([COLUMNS, ROWS], tl.float32)
-            for step in tl.static_range(STEPS):
-                a = tl.load(w + (column * DEPTH + step * GROUP + along[None, :]))
-                scale = scales[step] * tl.load(w_scales + tile * COLUMNS // GROUP * STEPS + step)
-                total += tl.dot(a, inputs[step]) * scale[None, :]
-            tl.store(rows + column, total, live[None, :])
+            a = tl.load(w + (column * DEPTH + step * GROUP + along[None, :]))
+            scale = scales[step] * tl.load(w_scales + column_tile * COLUMNS // GROUP * STEPS + step)
+            total += tl.dot(a, inputs[step]) * scale[None, :]
+        tl.store(rows + column, total, live[None, :])
 
 
 def up(x: Rows, weight: Weight, lists: Lists, multiprocessors: int) -> torch.Tensor:
