@@ -4,29 +4,35 @@ import asyncio
 import os
 import zlib
 from collections import deque
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
 
-from fastapi import Request
+from fastapi import Request, Response
+from starlette.datastructures import Address
 
 from baton_protocol import chunks
-from baton_protocol.cluster import CacheInfo, WorkerInfo
+from baton_protocol.cluster import CacheInfo, Role, WorkerInfo
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import CREATED_HEADER
 from baton_runtime import bodies, logs, web
+from testkit.cluster import Json
 
 MODEL = "stand-in"
 DEFAULT_TOKENS = 8
 IDS = {"prompt_token_ids_b64": "AQAAAAIAAAAj9wEA"}
 
+Fault = tuple[str | None, Any]
 
-def token_at(seed, choice, position):
+
+def token_at(seed: int | None, choice: int, position: int) -> int:
     return zlib.crc32(f"{seed} {choice} {position}".encode()) % 1000
 
 
-def expected_text(seed, count, choice=0):
+def expected_text(seed: int, count: int, choice: int = 0) -> str:
     return "".join(f" {token_at(seed, choice, position)}" for position in range(count))
 
 
-def describe(role, url):
+def describe(role: Role, url: str) -> WorkerInfo:
     counts = dict.fromkeys(CacheInfo.model_fields, 0)
     return WorkerInfo(
         role=role,
@@ -41,7 +47,7 @@ def describe(role, url):
         max_model_len=4096,
         backends={},
         fingerprint={"layout": "fp8"},
-        cache=CacheInfo(**counts | {"id": url, "address": url, "pages_total": 512}),
+        cache=CacheInfo.model_validate(counts | {"id": url, "address": url, "pages_total": 512}),
     )
 
 
@@ -52,12 +58,13 @@ class StandIn:
     "end" the stream without [DONE], send an "error" event, or "hang". ("late", error) follows a context leg's ids.
     """
 
-    def __init__(self, role, url, secret):
+    def __init__(self, role: Role, url: str, secret: str) -> None:
         self.info = describe(role, url)
-        self.faults = deque()
-        self.legs = deque(maxlen=1000)  # each one's request id and body
-        self.released = []
-        self.last_caller = None
+        self.faults: deque[ApiError | Fault] = deque()
+        self.legs: deque[tuple[str, Json]] = deque(maxlen=1000)  # each one's request id and body
+        self.released: list[str] = []
+        self.last_caller: Address | None = None
+        self.bytes_streamed = 0
         self.silent = False  # polls get no answer
         self.holds_prompts = False
         handlers = {web.CHAT_PATH: self.generate, web.COMPLETIONS_PATH: self.generate}
@@ -68,25 +75,25 @@ class StandIn:
         self.app.post("/tokenize")(lambda: {"tokens": [1, 2], "count": 2})
 
     @property
-    def active(self):
+    def active(self) -> int:
         return self.app.state.traffic.active
 
-    async def worker_info(self):
+    async def worker_info(self) -> Response:
         while self.silent:
             await asyncio.sleep(0.05)
         draining = {"ready": False, "draining": True} if self.app.state.traffic.draining else {}
         return web.json_response(self.info.model_dump() | draining)
 
-    async def release(self, request: Request):
+    async def release(self, request: Request) -> None:
         self.released.append((await bodies.read_json(request))["disagg_request_id"])
 
-    async def generate(self, request: Request):
-        body = await bodies.read_json(request)
+    async def generate(self, request: Request) -> Response:
+        body = bodies.parse_json(await request.body())
         self.legs.append((logs.request_id.get(), body))
         self.last_caller, leg = request.client, _Leg(body, request)
         if leg.params[0].get("only_if_cached") and not self.holds_prompts:
             raise ApiError(409, "The prompt is not cached.")
-        fault = self.faults.popleft() if self.faults else (None, None)
+        fault: ApiError | Fault = self.faults.popleft() if self.faults else (None, None)
         if isinstance(fault, ApiError):
             raise fault
         if body.get("stream"):
@@ -99,7 +106,7 @@ class StandIn:
             raise ApiError(500, "The engine failed.")
         return web.json_response(leg.whole())
 
-    async def _stream(self, leg, fault, after):
+    async def _stream(self, leg: "_Leg", fault: str | None, after: int) -> AsyncGenerator[bytes, None]:
         for count, event in enumerate(leg.events()):
             if count == after:
                 if fault == "hang":
@@ -110,20 +117,23 @@ class StandIn:
                     yield event[:-5]
                     raise ConnectionAbortedError
                 return
+            self.bytes_streamed += len(event)
             yield event
+            if count % 64 == 63:
+                await asyncio.sleep(0)  # a send to a closed connection never waits, so nothing else would run
 
 
 class _Leg:
     """An answer's tokens follow from the seed, after whichever tokens the router says came first."""
 
-    def __init__(self, body, request):
+    def __init__(self, body: Json, request: Request) -> None:
         self.body, self.chat = body, "chat" in request.scope["path"]
         params = body.get("disaggregated_params") or {}
         self.params = params if isinstance(params, list) else [params]
         self.kind = self.params[0].get("request_type")
         self.length = body.get("max_completion_tokens") or body.get("max_tokens") or DEFAULT_TOKENS
         self.choices = range(body.get("n") or 1)
-        self.head = {
+        self.head: Json = {
             "id": logs.request_id.get(),
             "created": int(request.headers.get(CREATED_HEADER, 0)),
             "model": MODEL,
@@ -137,16 +147,16 @@ class _Leg:
             self.given = self.params[0].get("resume_tokens") or [[] for _ in self.choices]
             self.delivered = [len(tokens) for tokens in self.given]
 
-    def _token(self, choice, position):
+    def _token(self, choice: int, position: int) -> int:
         given = self.given[choice]
         return given[position] if position < len(given) else token_at(self.body.get("seed"), choice, position)
 
-    def _choice(self, choice, start, end, key):
+    def _choice(self, choice: int, start: int, end: int, key: str) -> Json:
         text = "".join(f" {self._token(choice, position)}" for position in range(start, end))
-        content = {key: {"role": "assistant", "content": text}} if self.chat else {"text": text}
+        content: Json = {key: {"role": "assistant", "content": text}} if self.chat else {"text": text}
         return {"index": choice, "finish_reason": "length" if end == self.length else None} | content
 
-    def whole(self):
+    def whole(self) -> Json:
         context = self.kind == "context_only"
         choices = [self._choice(choice, 0, 1 if context else self.length, "message") for choice in self.choices]
         kind = "chat.completion" if self.chat else "text_completion"
@@ -158,7 +168,7 @@ class _Leg:
                 choices[choice]["disaggregated_params"] = first
         return response
 
-    def events(self):
+    def events(self) -> Iterator[bytes]:
         head = self.head | {"object": "chat.completion.chunk" if self.chat else "text_completion"}
         for position in range(self.length):
             for choice in self.choices:

@@ -49,7 +49,7 @@ class DisaggregatedParams(Schema):
     encoded_opaque_state: Handle | None = None  # the lease
     prompt_span: tuple[int, int] | None = None  # this choice's part of the ids; None is all of them
     in_reasoning: bool = False  # the prompt ends inside a reasoning block
-    echo: Echo | None = None
+    echo: Echo | None = None  # only in the first of a prompt's choices, which all share it
     ctx_usage: ContextUsage | None = None
     delivered_tokens: int = Field(default=0, ge=0)  # how many of `first_gen_tokens` the client already has
 

@@ -1,8 +1,8 @@
 """A request's body: read within its limits, parsed, and checked against a schema."""
 
-import asyncio
 import codecs
 import re
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,11 +13,16 @@ from pydantic import BaseModel, ValidationError
 from baton_protocol.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
+MAX_MESSAGE_BYTES = 1 << 20
 MAX_DEPTH = 64
 # Parsing holds the interpreter's lock, and takes time for each value. Text is counted too, which needs no parsing.
 MAX_MARKS = {b"[": 1 << 20, b"{": 1 << 20, b",": 1 << 22}
 
-INLINE_BYTES = 1 << 20  # a larger body is parsed off the event loop
+# Roughly what it takes to parse and check a byte, and the value that each mark may stand for.
+_BYTE_SECONDS = 25e-9
+_MARK_SECONDS = {b"{": 10e-6, b"[": 1e-6, b",": 0.15e-6}
+HEAVY_SECONDS = 0.1  # a body that costs more waits its turn among the heavy ones
+
 _CHARSETS = {"utf-8", "ascii", "iso8859-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be"}
 
 M = TypeVar("M", bound=BaseModel)
@@ -37,60 +42,72 @@ def _charset(raw: bytes, content_type: str) -> str:
     raise ApiError(415, f"The charset {named[1]} is not supported. Send UTF-8.")
 
 
-def _may_be_deep(raw: bytes) -> bool:
+def cost_seconds(raw: bytes) -> float:
+    """A guess at the time that a body takes to parse and check."""
+    cost = len(raw) * _BYTE_SECONDS
+    if cost > HEAVY_SECONDS:
+        return cost  # counting its marks would itself hold up the loop
+    return cost + sum(raw.count(mark) * seconds for mark, seconds in _MARK_SECONDS.items() if mark in raw)
+
+
+def _may_be_deep(raw: bytes, max_depth: int) -> bool:
     """Whether it has more brackets than a body may have levels. On a long prompt `find` is far faster than `count`."""
     found = 0
     for bracket in b"[{":
         place = -1
-        while found <= MAX_DEPTH and (place := raw.find(bracket, place + 1)) >= 0:
+        while found <= max_depth and (place := raw.find(bracket, place + 1)) >= 0:
             found += 1
-    return found > MAX_DEPTH
+    return found > max_depth
 
 
-def parse_json(raw: bytes, content_type: str = "") -> dict[str, Any]:
-    """orjson itself refuses NaN, infinities, lone surrogates and broken UTF-8."""
-    charset = _charset(raw, content_type)
+def check_marks(raw: bytes) -> None:
     for mark, limit in MAX_MARKS.items():
         if len(raw) > limit and raw.count(mark) > limit:
             raise ApiError(413, f"The body has more than {limit:,} of '{mark.decode()}'.", code="request_too_large")
+
+
+def parse_json(raw: bytes, content_type: str = "", max_depth: int = MAX_DEPTH) -> dict[str, Any]:
+    """orjson itself refuses NaN, infinities, lone surrogates and broken UTF-8."""
+    charset = _charset(raw, content_type)
     try:
         body = orjson.loads(raw.removeprefix(codecs.BOM_UTF8) if charset == "utf-8" else raw.decode(charset))
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    if _may_be_deep(raw):
+    if _may_be_deep(raw, max_depth):
         level: list[Any] = [body]
-        for _ in range(MAX_DEPTH):
+        for _ in range(max_depth):
             members = (each.values() if type(each) is dict else each for each in level)
             level = [value for values in members for value in values if type(value) in (dict, list)]
         if level:
-            raise ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
+            raise ApiError(400, f"The body is nested more than {max_depth} levels deep.")
     return body
 
 
-async def read_bytes(request: Request, limit: int) -> bytes:
-    too_large = ApiError(413, f"The body is larger than {limit / (1 << 20):g} MiB.", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    pieces, size = [], 0
+async def pieces_within(request: Request, limit: int) -> AsyncIterator[bytes]:
+    """A body as it arrives. Raises a 413 as soon as it is known to have more than `limit` bytes."""
+    declared, size = int(request.headers.get("content-length", 0)), 0
+    check_size(declared, limit)
     async for piece in request.stream():
         size += len(piece)
-        if size > limit:
-            raise too_large
-        pieces.append(piece)
-    return b"".join(pieces)
+        check_size(size, limit)
+        if piece:
+            yield piece
 
 
-async def to_json(request: Request, raw: bytes) -> dict[str, Any]:
-    content_type = request.headers.get("content-type", "")
-    if len(raw) <= INLINE_BYTES:
-        return parse_json(raw, content_type)
-    return await asyncio.to_thread(parse_json, raw, content_type)
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"The body is larger than {limit / (1 << 20):g} MiB.", code="request_too_large")
 
 
-async def read_json(request: Request, limit: int = MAX_BODY_BYTES) -> dict[str, Any]:
-    return await to_json(request, await read_bytes(request, limit))
+async def read_bytes(request: Request, limit: int) -> bytes:
+    return b"".join([piece async for piece in pieces_within(request, limit)])
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    """For the parts' small messages to each other, which are parsed on the event loop."""
+    return parse_json(await read_bytes(request, MAX_MESSAGE_BYTES), request.headers.get("content-type", ""))
 
 
 def _path(body: Any, error: Any) -> list[str]:

@@ -110,6 +110,8 @@ class GatewaySettings(DrainSettings, PartSettings):
     cors_origin: list[str] = Field(default=[], description="an origin that browsers may call from; may be repeated")
     routing: Literal["prefix", "round-robin"] = Field(default="prefix", description="how a prompt's worker is chosen")
     max_requests: int = Field(default=4096, ge=1, description="requests in flight before the router answers 429")
+    max_bodies_mb: int = Field(default=1024, ge=128, description="MiB of the bodies in flight; one may take a quarter")
+    client_timeout: float = Field(default=60, gt=0, description="seconds for which a client may send or read nothing")
     keep_alive_seconds: float = Field(default=15, gt=0, description="silence after which a stream gets a keep-alive")
     worker_timeout: float = Field(default=10, ge=1, description="seconds of silence after which a part counts as hung")
     retry_seconds: float = Field(default=45, ge=0, description="how long requests wait for a lost worker's successor")

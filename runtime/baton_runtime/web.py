@@ -3,14 +3,14 @@
 import asyncio
 import hmac
 import logging
+import math
 import re
-import resource
 import secrets
 import signal
 import socket
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeVar
@@ -25,12 +25,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton_protocol.errors import ApiError
 from baton_runtime import logs
+from baton_runtime.connections import KEEP_ALIVE_SECONDS, Connection, Listener, usable_files
 from baton_runtime.errors import StartupError
 
 CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
 EVENT_STREAM = "text/event-stream; charset=utf-8"
-MAX_FILES = 1 << 20
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so it is not closed as they reuse it
 BACKLOG = 4096
 
 _CLIENT_LEFT = 499  # in the log only, as nginx has it
@@ -198,9 +197,20 @@ class Stream(Response):
 class _DrainingServer(uvicorn.Server):
     """uvicorn closes its port at SIGTERM. A draining worker must still answer polls, or it would be taken for dead."""
 
+    listener: Listener
+
     def __init__(self, config: uvicorn.Config, traffic: Traffic, drain_seconds: float) -> None:
         super().__init__(config)
         self.traffic, self.drain_seconds, self.deadline = traffic, drain_seconds, 0.0
+
+    def connect(self) -> Connection:
+        return Connection(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
+
+    async def main_loop(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            listening = tasks.create_task(self.listener.run())
+            await super().main_loop()
+            listening.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         patient = sig == signal.SIGTERM and not self.traffic.draining
@@ -217,19 +227,18 @@ class _DrainingServer(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-def _allow_more_files() -> None:
-    """The usual 1,024 are 500 relayed streams. macOS refuses limits that it calls allowed, so halve until one holds."""
-    usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_FILES if most == resource.RLIM_INFINITY else most
-    while 0 <= usual < wanted:
-        with suppress(ValueError, OSError):
-            return resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
-        wanted //= 2
+def run(
+    app: FastAPI,
+    bound: socket.socket,
+    drain_seconds: float,
+    *,
+    max_connections: int | None = None,
+    client_timeout: float = math.inf,
+) -> None:
+    """Serve on a socket from `lifetime.bind` until SIGINT, or until SIGTERM and the end of the running requests.
 
-
-def run(app: FastAPI, bound: socket.socket, drain_seconds: float) -> None:
-    """Serve on a socket from `lifetime.bind` until SIGINT, or until SIGTERM and the end of the running requests."""
-    _allow_more_files()
+    A connection is closed once it has sent no request, or read nothing of its answer, for `client_timeout` seconds.
+    """
     try:
         bound.listen(BACKLOG)
     except OSError as error:
@@ -241,8 +250,10 @@ def run(app: FastAPI, bound: socket.socket, drain_seconds: float) -> None:
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=1,
     )
-    _DrainingServer(config, app.state.traffic, drain_seconds).run([bound])
+    server = _DrainingServer(config, app.state.traffic, drain_seconds)
+    connections = server.server_state.connections
+    server.listener = Listener(bound, server.connect, connections, max_connections or usable_files(), client_timeout)
+    server.run(sockets=[])  # the listener accepts in uvicorn's place

@@ -116,10 +116,10 @@ class ScriptedGeneration:
 
 
 class Worker:
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, role="both", **settings):
         self.text = load(folder, **settings)
         self.engine = ScriptedEngine(self.text)
-        worker_settings = WorkerSettings(cluster_secret=SECRET, served_model_name="tiny")
+        worker_settings = WorkerSettings(cluster_secret=SECRET, served_model_name="tiny", role=role)
         self.app = WorkerApp(self.engine, self.text, worker_settings, "http://worker").app
 
     def say(self, text):

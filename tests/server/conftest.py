@@ -6,9 +6,10 @@ from types import MappingProxyType
 
 import pytest
 
-from baton_runtime import lifetime, web
+from baton_runtime import connections, lifetime, web
 from baton_runtime.settings import RouterSettings
 from baton_server.router import pool
+from baton_server.router.admission import FileBudget
 from baton_server.router.app import create_router
 from testkit.cluster import HOST, Endpoint
 from testkit.stand_in import StandIn
@@ -19,9 +20,9 @@ from tests.text import folders
 class Bench(ExitStack):
     headers = MappingProxyType({"authorization": f"Bearer {SECRET}"})
 
-    def _serve(self, app, bound):
+    def _serve(self, app, bound, **limits):
         bound.listen()
-        thread = threading.Thread(target=web.run, args=(app, bound, 0), daemon=True)
+        thread = threading.Thread(target=web.run, args=(app, bound, 0), kwargs=limits, daemon=True)
         thread.start()
 
         def stop():
@@ -42,7 +43,8 @@ class Bench(ExitStack):
         settings = RouterSettings(cluster_secret=SECRET, worker=urls, **settings)
         bound = lifetime.bind(HOST, 0)
         router = Endpoint(bound.getsockname()[1], settings.api_key)
-        router.stop = self._serve(create_router(settings), bound)
+        app = create_router(settings, FileBudget.of(connections.usable_files()))
+        router.stop = self._serve(app, bound, client_timeout=settings.client_timeout)
         self.callback(router.http.close)
         return router
 
@@ -50,12 +52,21 @@ class Bench(ExitStack):
         router = self._router([worker.info.url for worker in workers], settings)
         return router.wait_ready(len(workers)) if wait and workers else router
 
-    def scripted(self, folder, **settings):
-        """A router, and a worker that is real but for its engine. Its model reasons and calls tools as GLM does."""
-        worker, bound = Worker(folders.glm(folder)), lifetime.bind(HOST, 0)
-        url = lifetime.http_url(HOST, bound.getsockname()[1])
+    def _scripted_worker(self, folder, role):
+        """A worker that is real but for its engine. Its model reasons and calls tools as GLM does."""
+        worker, bound = Worker(folder, role=role), lifetime.bind(HOST, 0)
+        worker.url = lifetime.http_url(HOST, bound.getsockname()[1])
         self._serve(worker.app, bound)
-        return self._router([url], settings).wait_ready(), worker
+        return worker
+
+    def scripted(self, folder, **settings):
+        worker = self._scripted_worker(folders.glm(folder), "both")
+        return self._router([worker.url], settings).wait_ready(), worker
+
+    def scripted_pair(self, folder):
+        folders.glm(folder)
+        prefill, decode = (self._scripted_worker(folder, role) for role in ("prefill", "decode"))
+        return self._router([prefill.url, decode.url], {}).wait_ready(), prefill, decode
 
     def pair(self, **settings):
         prefill, decode = self.worker("prefill"), self.worker("decode")

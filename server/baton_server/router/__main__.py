@@ -3,9 +3,12 @@
 import logging
 import sys
 
-from baton_runtime import flags, lifetime, logs, web
+from baton_runtime import connections, flags, lifetime, logs, web
 from baton_runtime.settings import RouterSettings
+from baton_server.router.admission import FileBudget
 from baton_server.router.app import create_router
+
+log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
@@ -13,8 +16,18 @@ def main(argv: list[str]) -> None:
     logs.setup("router")
     lifetime.keep_freed_memory()
     bound = lifetime.bind(settings.host, settings.port)
-    logging.getLogger(__name__).info("listening on %s", lifetime.http_url(settings.host, bound.getsockname()[1]))
-    web.run(create_router(settings), bound, settings.drain_seconds)
+    log.info("listening on %s", lifetime.http_url(settings.host, bound.getsockname()[1]))
+    files = FileBudget.of(connections.usable_files())
+    if files.requests < settings.max_requests:
+        log.warning("the limit on open files allows only %d requests at a time; raise ulimit -n", files.requests)
+    app = create_router(settings, files)
+    web.run(
+        app,
+        bound,
+        settings.drain_seconds,
+        max_connections=files.client_connections,
+        client_timeout=settings.client_timeout,
+    )
 
 
 if __name__ == "__main__":

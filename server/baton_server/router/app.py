@@ -1,14 +1,15 @@
 """The router's routes."""
 
-import asyncio
 import time
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing, suppress
 from typing import Any, get_args
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
+from starlette.types import Receive, Scope, Send
 
 from baton_protocol.cluster import Role, WorkerInfo
 from baton_protocol.errors import ApiError
@@ -16,10 +17,12 @@ from baton_protocol.fields import refusal
 from baton_runtime import bodies, web
 from baton_runtime.settings import RouterSettings, base_url
 from baton_server.dialects.endpoints import ENDPOINTS, error_body
+from baton_server.router.admission import Admission, FileBudget, Place
 from baton_server.router.event_stream import EventStream
+from baton_server.router.intake import Intake
 from baton_server.router.metrics import Metrics
 from baton_server.router.pool import Pool
-from baton_server.router.prepared import prepare
+from baton_server.router.prepared import Prepared
 from baton_server.router.relay import Pieces, Relay, Shared
 from baton_server.router.routing import POLICIES
 from baton_server.router.worker import LegError
@@ -41,14 +44,34 @@ def _check_model(pool: Pool, name: str | None) -> None:
 
 async def _serve(request: Request) -> Response:
     """The handler of every one of the `ENDPOINTS`."""
-    shared, path = _shared(request), request.scope["path"]
-    endpoint = ENDPOINTS[path]
-    raw = await bodies.read_bytes(request, bodies.MAX_BODY_BYTES)
-    content_type = request.headers.get("content-type", "")
-    if len(raw) <= bodies.INLINE_BYTES:
-        prepared = prepare(path, raw, content_type)
-    else:
-        prepared = await asyncio.to_thread(prepare, path, raw, content_type)
+    return _Exchange()
+
+
+class _Exchange(Response):
+    """A request from its first byte to the last of its answer, for all of which it holds a place."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        with ExitStack() as held:
+            try:
+                place = held.enter_context(request.app.state.admission.place())
+                prepared = await _read(request, place)
+            except ApiError as error:
+                if error.status == 429:
+                    _shared(request).metrics.requests.labels("refused").inc()
+                raise
+            response = await _respond(request, prepared)
+            await response(scope, receive, send)
+
+
+async def _read(request: Request, place: Place) -> Prepared:
+    state = request.app.state
+    raw = await state.admission.read_body(request, place)
+    return await state.intake.prepare(request, raw, _shared(request).pool.max_model_len)
+
+
+async def _respond(request: Request, prepared: Prepared) -> Response:
+    shared, endpoint = _shared(request), ENDPOINTS[request.scope["path"]]
     _check_model(shared.pool, prepared.model)
     writer = endpoint.writer(shared.pool.model or "", prepared.notes)
     if prepared.generation is None:
@@ -118,7 +141,8 @@ async def cluster_info(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
     shared = _shared(request)
-    shared.metrics.in_flight.set(shared.in_flight)
+    shared.metrics.in_flight.set(request.app.state.admission.requests)
+    shared.metrics.body_bytes.set(request.app.state.admission.body_bytes)
     for role in get_args(Role):
         shared.metrics.workers.labels(role).set(len(shared.pool.ready(role)))
     return Response(generate_latest(shared.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -154,8 +178,15 @@ def _describe_api(app: FastAPI, settings: RouterSettings) -> None:
         app.openapi()["security"] = [{"bearer": []}]
 
 
-def create_router(settings: RouterSettings) -> FastAPI:
-    pool = Pool(settings)
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    with closing(app.state.intake):
+        async with app.state.shared.pool.running():
+            yield
+
+
+def create_router(settings: RouterSettings, files: FileBudget) -> FastAPI:
+    pool = Pool(settings, files.idle_legs)
     public = ("/health", "/workers")  # workers join with the cluster secret, not the API key
     app = web.create_app(
         "Baton",
@@ -163,9 +194,10 @@ def create_router(settings: RouterSettings) -> FastAPI:
         key=settings.api_key,
         public=public,
         error_body=error_body,
-        lifespan=lambda _: pool.running(),
+        lifespan=_lifespan,
     )
     app.state.shared = Shared(settings, pool, POLICIES[settings.routing](), Metrics())
+    app.state.admission, app.state.intake = Admission(settings, files), Intake()
     app.include_router(routes)
     if settings.cors_origin:
         app.add_middleware(

@@ -31,6 +31,7 @@ class Metrics:
         self.resumes = counter("resumes", "Streams that went on after their worker failed")
         self.prefill_skipped = counter("prefill_skipped", "Requests whose prompt a decode worker already held")
         self.in_flight = Gauge("baton:router_requests_in_flight", "Requests being served", registry=registry)
+        self.body_bytes = Gauge("baton:router_body_bytes", "Size of the bodies in flight", registry=registry)
         self.workers = Gauge("baton:workers_ready", "Workers that take requests", ["role"], registry=registry)
 
 

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from baton_protocol.cluster import Fingerprint, Role, WorkerInfo, differences
 from baton_protocol.errors import ApiError
 from baton_runtime.settings import RouterSettings
-from baton_server.router.worker import LegError, Worker
+from baton_server.router.worker import LegError, Worker, is_own_shortage
 
 TICK_SECONDS = 0.25
 POLL_SECONDS = 1
@@ -37,9 +37,14 @@ class _NoReport(Exception):
         self.refused = refused
 
 
+class _CannotAsk(Exception):
+    """The router lacks what it takes to poll, so what it knows of the worker stands."""
+
+
 class Pool:
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, kept_connections: int) -> None:
         self.settings = settings
+        self._kept_connections = kept_connections  # to all the workers together
         self.workers: dict[str, Worker] = {}
         self.model: str | None = None  # outlives the workers, so that a restart does not hide it
         self.max_model_len = 0
@@ -146,7 +151,9 @@ class Pool:
                 if response.status != 200:
                     raise _NoReport(f"it answered a poll with {response.status}")
                 info = WorkerInfo.model_validate_json(await response.read())
-        except (aiohttp.ClientError, OSError):
+        except (aiohttp.ClientError, OSError) as error:
+            if is_own_shortage(error):
+                raise _CannotAsk from None
             raise _NoReport("it cannot be reached") from None
         except ValidationError:
             raise _NoReport("its report is not of this protocol version", refused=True) from None
@@ -157,12 +164,15 @@ class Pool:
     async def _poll(self, worker: Worker) -> WorkerInfo | None:
         try:
             info = await self._fetch(worker)
+        except _CannotAsk:
+            return worker.report
         except _NoReport as error:
             self._exclude(worker, str(error), refused=error.refused)
             return None
         if worker.report is None:
             log.info("%s is in: role %s, pid %d", worker.url, info.role, info.pid)
         worker.update(info)
+        worker.kept_connections = self._kept_connections // len(self.workers)
         self.model = info.model
         self.max_model_len = min(each.report.max_model_len for each in self.workers.values() if each.report)
         if info.ready:

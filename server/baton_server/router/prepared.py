@@ -12,6 +12,7 @@ from baton_runtime import bodies
 from baton_server.dialects.endpoints import ENDPOINTS
 from baton_server.dialects.translation import Json
 from baton_server.router.routing import Prefix
+from baton_server.router.slimming import slimmed
 
 
 class Generation(msgspec.Struct):
@@ -32,9 +33,10 @@ class Prepared(msgspec.Struct):
     generation: Generation | None = None
 
 
-def prepare(path: str, raw: bytes, content_type: str) -> Prepared:
-    """Raises `ApiError` for all that is wrong with the body."""
+def prepare(path: str, raw: bytes, content_type: str, slim_to: int | None = None) -> Prepared:
+    """Raises `ApiError` for all that is wrong with the body. For a heavy one, `slim_to` is the model's context."""
     endpoint = ENDPOINTS[path]
+    bodies.check_marks(raw)
     body = bodies.parse_json(raw, content_type)
     for name in HANDOFF_FIELDS:
         if body.pop(name, None) is not None:
@@ -45,6 +47,8 @@ def prepare(path: str, raw: bytes, content_type: str) -> Prepared:
         translation = endpoint.translate(request, body)
         body, notes = translation.body, translation.notes
         request = bodies.validate(ENDPOINTS[endpoint.worker_path].schema, body)
+    if slim_to is not None:
+        body = slimmed(request, slim_to)
     if not isinstance(request, ChatRequest | CompletionRequest):
         return Prepared(body.get("model"), orjson.dumps(body), notes)
 

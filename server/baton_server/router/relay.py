@@ -31,13 +31,12 @@ class Shared:
     pool: Pool
     policy: RoundRobin
     metrics: Metrics
-    in_flight: int = 0
     quarantine: Quarantine = field(default_factory=Quarantine)
 
 
 class Relay:
     def __init__(self, shared: Shared, path: str, fields: bytes, generation: Generation) -> None:
-        self.shared, self.pool, self.policy, self.metrics = shared, shared.pool, shared.policy, shared.metrics
+        self.pool, self.policy, self.metrics = shared.pool, shared.policy, shared.metrics
         self.path, self.stream, self.prefix = path, generation.stream, generation.prefix
         self.headers = {CREATED_HEADER: str(int(time.time()))}
         self.legs = Legs(fields, generation)
@@ -54,10 +53,6 @@ class Relay:
 
     async def answer(self) -> Pieces:
         """A stream's events without `DONE`, or a whole response as one piece."""
-        if self.shared.in_flight >= self.shared.settings.max_requests:
-            self.metrics.requests.labels("refused").inc()
-            raise ApiError(429, "The router has too many requests in flight.", code="queue_full")
-        self.shared.in_flight += 1
         outcome = "disconnected"
         try:
             while outcome != "ok":
@@ -76,7 +71,6 @@ class Relay:
             outcome = "failed" if error.status >= 500 else "refused"
             raise
         finally:
-            self.shared.in_flight -= 1
             self.retries.close()
             if outcome != "ok" or self.retries.failed:  # else the decode worker took the lease
                 self._release()

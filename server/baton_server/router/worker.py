@@ -1,6 +1,7 @@
 """One worker as a router sees it, and the calls that are open on it."""
 
 import asyncio
+import errno
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,14 @@ import orjson
 from baton_protocol.cluster import WorkerInfo
 from baton_protocol.errors import ApiError
 from baton_runtime import logs
+
+# The router's host is out of files or memory.
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+def is_own_shortage(error: Exception) -> bool:
+    """Whether a connection failed for a reason that says nothing of the worker."""
+    return isinstance(error, aiohttp.ClientConnectorError) and error.errno in _SHORTAGES
 
 
 class LegError(Exception):
@@ -46,6 +55,7 @@ class Worker:
     problem: str = "has not answered yet"
     refused: bool = False
     foreign_load: int = 0  # sequences at the last poll beyond our own legs: other routers', mostly
+    kept_connections: int = 0  # legs beyond so many close theirs, or idle ones would use up the router's files
     _legs: set[_Leg] = field(default_factory=set)
 
     @property
@@ -72,7 +82,9 @@ class Worker:
         self._legs.add(leg)
         try:
             yield leg
-        except aiohttp.ClientConnectorError:
+        except aiohttp.ClientConnectorError as error:
+            if is_own_shortage(error):
+                raise ApiError(429, "The router cannot open another connection now.", code="queue_full") from None
             self.ready = False  # until it answers a poll
             raise LegError(self, "cannot be reached", began=False) from None
         except (aiohttp.ClientError, OSError) as error:  # a cut is a TimeoutError, which is an OSError
@@ -90,6 +102,8 @@ class Worker:
         Raises `ApiError` if the worker refuses the request, and `LegError` if it fails.
         """
         headers = {"x-request-id": logs.request_id.get(), "content-type": "application/json", **(headers or {})}
+        if len(self._legs) >= self.kept_connections:
+            headers["connection"] = "close"
         with self._open_leg() as leg:
             async with asyncio.timeout(None) as leg.waiting:
                 leg.response = await self.session.post(

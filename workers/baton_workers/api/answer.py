@@ -215,5 +215,5 @@ class Answer:
             "encoded_opaque_state": None if choice.finish else output.lease,
             "prompt_span": (prompt_end - len(choice.prompt.ids), prompt_end),
             "in_reasoning": choice.prompt.in_reasoning,
-            "echo": choice.echo and dict(choice.echo),
+            "echo": dict(choice.echo) if choice.echo and choice.index % self._leg.request.n == 0 else None,
         }

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,10 +13,9 @@ from pathlib import Path
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 
-from baton_protocol import token_ids
 from baton_protocol.cluster import WorkerInfo
 from baton_protocol.errors import ApiError
-from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest, split_ids
+from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest
 from baton_runtime import bodies, lifetime, web
 from baton_runtime.errors import StartupError
 from baton_runtime.settings import WorkerSettings
@@ -24,7 +24,7 @@ from baton_workers.api.service import Service
 from baton_workers.engine.interface import Engine
 from baton_workers.text.model_text import ModelText
 
-MAX_LEG_BYTES = 4 * bodies.MAX_BODY_BYTES  # a leg is a client's body, written again, and the handoff's fields
+GIL_SLICE_SECONDS = 0.0005  # how long each of the event loop's steps may wait for a thread that works on text
 
 log = logging.getLogger(__name__)
 
@@ -50,15 +50,12 @@ class WorkerApp:
         app.add_route("/metrics", self._metrics, ["GET"])
 
     async def _generate(self, request: Request) -> Response:
-        ids, rest = split_ids(await bodies.read_bytes(request, MAX_LEG_BYTES))
-        body = await bodies.to_json(request, rest)
-        if ids is not None:
-            body[token_ids.FIELD] = ids.decode("latin-1")
+        raw = await request.body()  # of any size: the router has held its client to the limits, and a leg adds to that
         stamp = request.headers.get(CREATED_HEADER, "")
         created = int(stamp) if stamp.isdecimal() and len(stamp) < 19 else int(time.time())
 
         async def respond() -> Response:
-            answer = await self._service.answer(body, chat=request.scope["path"] == web.CHAT_PATH, created=created)
+            answer = await self._service.answer(raw, chat=request.scope["path"] == web.CHAT_PATH, created=created)
             if answer.sends_ids_first:
                 return web.Stream(answer.ids_first(), "application/json")
             return web.Stream(answer.events()) if answer.streams else web.json_response(await answer.whole())
@@ -71,7 +68,7 @@ class WorkerApp:
 
     async def _convert(self, request: Request) -> Response:
         convert = self._service.tokenize if request.scope["path"] == "/tokenize" else self._service.detokenize
-        return web.json_response(await asyncio.to_thread(convert, await bodies.read_json(request, MAX_LEG_BYTES)))
+        return web.json_response(await web.while_connected(request.receive, convert(await request.body())))
 
     async def _worker_info(self, request: Request) -> Response:
         return web.json_response((await self._describe()).model_dump())
@@ -128,6 +125,7 @@ def serve(engine: Engine, folder: Path, settings: WorkerSettings) -> None:
     url = lifetime.http_url(settings.reachable_host, bound.getsockname()[1])
     worker = WorkerApp(engine, text, settings, url)
     log.info("serving at %s", url)
+    sys.setswitchinterval(GIL_SLICE_SECONDS)
     web.run(worker.app, bound, settings.drain_seconds)
     if worker.refusal:
         raise StartupError(worker.refusal)

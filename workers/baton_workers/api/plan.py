@@ -121,12 +121,14 @@ class Planner:
         grammar = self._grammar() if leg.is_constrained else None
         for prompt in leg.prompts:
             rules = self._rules(prompt)
-            echo = echo_of(prompt, rules) if leg.echoes and not leg.params.echo else None
+            echo = None
+            if leg.echoes:
+                echo = self._history(len(self._plan.choices)).echo or echo_of(prompt, rules)
             for _ in range(request.n):
                 choice = self._choice(len(self._plan.choices), prompt, rules)
                 self._plan.choices.append(choice)
                 history = self._history(choice.index)
-                choice.echo = (history.echo or echo) if leg.echoes else None
+                choice.echo = echo
                 self._replay(choice, history)
                 if not choice.finish:
                     self._start(choice, history, grammar and replace(grammar, in_reasoning=prompt.in_reasoning))

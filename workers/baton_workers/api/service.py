@@ -4,12 +4,13 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from baton_protocol import token_ids
 from baton_protocol.errors import ApiError
 from baton_protocol.fields import refusal
-from baton_protocol.handoff import Handoff
+from baton_protocol.handoff import Handoff, split_ids
 from baton_protocol.openai import (
     ChatOptions,
     ChatRequest,
@@ -18,8 +19,9 @@ from baton_protocol.openai import (
     DetokenizeRequest,
     TokenizeRequest,
 )
-from baton_runtime import logs
+from baton_runtime import bodies, logs
 from baton_runtime.bodies import validate
+from baton_runtime.lane import Lane
 from baton_workers.api.answer import Answer
 from baton_workers.api.plan import Leg, Planner
 from baton_workers.api.prompts import MAX_TOKENIZE_TOKENS, PromptReader
@@ -30,20 +32,33 @@ from baton_workers.text.model_text import ModelText
 MIN_CACHED_SHARE = 0.8
 MAX_MISSING_TOKENS = 256
 GRAMMAR_THREADS = 4
+INLINE_SECONDS = 0.005  # a generation leg that costs less is read on the event loop
+MAX_LEG_DEPTH = 2 * bodies.MAX_DEPTH  # a request that was translated to chat may have gained levels
+# A tokenizer takes about 90 bytes of memory for each byte of text, however few tokens come of it.
+MAX_TOKENIZE_BYTES, BYTES_A_TOKEN = 5 << 20, 8
+
+
+def _parse(raw: bytes) -> dict[str, Any]:
+    return bodies.parse_json(raw, max_depth=MAX_LEG_DEPTH)
 
 
 class Service:
     def __init__(self, engine: Engine, text: ModelText, model: str) -> None:
         self._engine, self._text, self._model = engine, text, model
+        self._heavy_legs, self._conversions = Lane(), Lane()  # so that neither holds up the ordinary prompts
         self._prompts = PromptReader(text, engine.max_model_len)
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)  # their own, so slow schemas delay no other prompt
 
-    async def answer(self, body: dict[str, Any], *, chat: bool, created: int) -> Answer:
+    async def answer(self, raw: bytes, *, chat: bool, created: int) -> Answer:
         arrived = time.monotonic()
-        if token_ids.FIELD in body and "messages" not in body and "prompt" not in body:
-            leg = self._read(body, chat)  # nothing to tokenize, and the client is waiting for its first token
+        ids, rest = split_ids(raw)
+        read, cost = partial(self._read, ids, rest, chat), bodies.cost_seconds(rest)
+        if ids is not None and cost < INLINE_SECONDS:
+            leg = read()  # nothing to tokenize, and the client is waiting for its first token
+        elif cost <= bodies.HEAVY_SECONDS:
+            leg = await asyncio.to_thread(read)
         else:
-            leg = await asyncio.to_thread(self._read, body, chat)
+            leg = await self._heavy_legs.run(read, cost)
         if leg.params.only_if_cached and not await self._is_cached(leg):
             raise ApiError(409, "This worker's cache lacks too much of the prompt.", code="not_cached")
         planner = Planner(leg, self._text, self._engine.max_model_len, logs.request_id.get())
@@ -53,21 +68,31 @@ class Service:
             plan = planner.plan() if leg.is_quick_to_plan else await asyncio.to_thread(planner.plan)
         return Answer(plan, self._engine, model=self._model, created=created, arrived=arrived)
 
-    def tokenize(self, body: dict[str, Any]) -> dict[str, Any]:
-        request = validate(TokenizeRequest, body)
+    async def tokenize(self, raw: bytes) -> dict[str, Any]:
+        bodies.check_size(len(raw), max(MAX_TOKENIZE_BYTES, BYTES_A_TOKEN * self._engine.max_model_len))
+        return await self._conversions.run(partial(self._tokenize, raw), bodies.cost_seconds(raw))
+
+    async def detokenize(self, raw: bytes) -> dict[str, Any]:
+        return await self._conversions.run(partial(self._detokenize, raw), bodies.cost_seconds(raw))
+
+    def _tokenize(self, raw: bytes) -> dict[str, Any]:
+        request = validate(TokenizeRequest, _parse(raw))
         self._check_model(request.model)
         tokens = self._prompts.tokenize(request)
         return {"count": len(tokens), "max_model_len": self._engine.max_model_len, "tokens": tokens}
 
-    def detokenize(self, body: dict[str, Any]) -> dict[str, Any]:
-        request = validate(DetokenizeRequest, body)
+    def _detokenize(self, raw: bytes) -> dict[str, Any]:
+        request = validate(DetokenizeRequest, _parse(raw))
         self._check_model(request.model)
         if len(request.tokens) > (limit := max(self._engine.max_model_len, MAX_TOKENIZE_TOKENS)):
             raise refusal("tokens", f"there are {len(request.tokens)}, and the limit is {limit}")
         token_ids.checked_ids(request.tokens, self._engine.vocab_size, "tokens")
         return {"prompt": self._text.vocabulary("tokens").decode(request.tokens)}
 
-    def _read(self, body: dict[str, Any], chat: bool) -> Leg:
+    def _read(self, ids: bytes | None, rest: bytes, chat: bool) -> Leg:
+        body = _parse(rest)
+        if ids is not None:
+            body[token_ids.FIELD] = ids.decode("latin-1")
         handoff = validate(Handoff, body)
         request: ChatOptions | CompletionOptions
         if handoff.disaggregated_params[0].request_type == "generation_only":

@@ -1,0 +1,144 @@
+"""A server's connections: how many may be open, and how long one may hold its file and do nothing."""
+
+import asyncio
+import logging
+import resource
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_FILES = 1 << 20
+RESERVED_FILES = 128  # for health polls, logs, children and the libraries' own
+MAX_HEAD_BYTES = 64 << 10
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so it is not closed as they reuse it
+TICK_SECONDS = 0.25
+# While others wait to be accepted, a connection may be idle only so long. Those that poll for health come each second.
+CROWDED_IDLE_SECONDS, CROWDED_POLLER_IDLE_SECONDS = 0.5, 5
+POLLED_PATHS = ("/health", "/worker_info")
+ACCEPTS_A_TURN = 64
+
+log = logging.getLogger(__name__)
+
+
+def usable_files() -> int:
+    """Raises the process's limit as far as it goes, and returns how many sockets requests may take."""
+    usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_FILES if most == resource.RLIM_INFINITY else most
+    while 0 <= usual < wanted:  # macOS refuses limits that it calls allowed, so halve until one holds
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+            usual = wanted
+        wanted //= 2
+    files = MAX_FILES if usual == resource.RLIM_INFINITY else usual
+    return max(files - RESERVED_FILES, files // 2)
+
+
+class Connection(HttpToolsProtocol):
+    """Time is counted in ticks, not by the clock: a server that was itself held up must not blame its clients."""
+
+    idle_seconds = 0.0  # without a request, or with only part of one's head
+    unread_seconds = 0.0  # in which the client has taken nothing of what waits for it
+    _unsent_bytes = 0
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)  # the parser would gather headers without end
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's headers are too large.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes, self.idle_seconds = 0, 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def resume_writing(self) -> None:
+        self.unread_seconds = 0
+        super().resume_writing()
+
+    def tick(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent and unsent >= self._unsent_bytes:
+            self.unread_seconds += TICK_SECONDS
+        else:
+            self.unread_seconds = 0
+        self._unsent_bytes = unsent
+        if not unsent and (self.cycle is None or self.cycle.response_complete):
+            self.idle_seconds += TICK_SECONDS
+
+    def is_overdue(self, client_timeout: float, *, crowded: bool) -> bool:
+        last_path = self.cycle.scope["path"] if self.cycle else None
+        if crowded:
+            may_idle = CROWDED_POLLER_IDLE_SECONDS if last_path in POLLED_PATHS else CROWDED_IDLE_SECONDS
+        else:
+            may_idle = client_timeout if last_path is None else KEEP_ALIVE_SECONDS + client_timeout
+        return self.idle_seconds > may_idle or self.unread_seconds > client_timeout
+
+
+class Listener:
+    """Accepts only as many connections as there are files for. The others wait in the kernel's queue, unharmed."""
+
+    def __init__(
+        self,
+        bound: socket.socket,
+        make_connection: Callable[[], Connection],
+        connections: set[Any],
+        max_connections: int,
+        client_timeout: float,
+    ) -> None:
+        self._bound, self._make_connection = bound, make_connection
+        self._connections = connections  # each adds and removes itself
+        self._max_connections, self._client_timeout = max_connections, client_timeout
+        self._opening: set[asyncio.Task[Any]] = set()
+        self._crowded = False
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        loop = asyncio.get_running_loop()
+        self._bound.setblocking(False)
+        loop.add_reader(self._bound, self._accept)
+        try:
+            while True:
+                await asyncio.sleep(TICK_SECONDS)
+                self._close_overdue()
+                if self._crowded:
+                    await asyncio.sleep(0)  # for the closed ones to give back their files
+                    self._crowded = False
+                    loop.add_reader(self._bound, self._accept)
+        finally:
+            loop.remove_reader(self._bound)
+            self._bound.close()
+
+    def _close_overdue(self) -> None:
+        for connection in list(self._connections):
+            connection.tick()
+            if connection.is_overdue(self._client_timeout, crowded=self._crowded):
+                connection.transport.abort()
+
+    def _accept(self) -> None:
+        loop = asyncio.get_running_loop()
+        room = self._max_connections - len(self._connections) - len(self._opening)
+        if room <= 0:
+            self._pause()
+        for _ in range(min(room, ACCEPTS_A_TURN)):
+            try:
+                accepted, _ = self._bound.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:
+                log.warning("cannot accept a connection: %s", error.strerror)
+                self._pause()
+                return
+            opening = asyncio.create_task(loop.connect_accepted_socket(self._make_connection, accepted))
+            self._opening.add(opening)
+            opening.add_done_callback(self._opening.discard)
+
+    def _pause(self) -> None:
+        self._crowded = True
+        asyncio.get_running_loop().remove_reader(self._bound)

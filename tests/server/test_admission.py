@@ -1,0 +1,235 @@
+"""What one client can take of the router: places, memory, files and time on its loop."""
+
+import asyncio
+import resource
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from baton_runtime.lane import Lane
+from baton_server.dialects.endpoints import ENDPOINTS
+from baton_server.router import intake
+from testkit import loads
+from testkit.client import error_of, open_stream, stream, text_of, whole
+from testkit.cluster import Cluster, Endpoint, wait_until
+from testkit.stand_in import expected_text
+from tests.api.scripted import HELLO, SECRET
+
+TEXT = {"prompt": "Hello", "seed": 7, "max_tokens": 8}
+ANSWER = expected_text(7, 8)
+HEAVY = {"junk": [{}] * 20_000}
+
+
+def in_flight(router):
+    return router.metric("baton:router_requests_in_flight")
+
+
+def checkers():
+    """The processes to which this one's routers have given heavy bodies."""
+    return [child for child in psutil.Process().children() if intake.__name__ in child.cmdline()]
+
+
+@pytest.mark.parametrize("path", ENDPOINTS)
+def test_a_request_counts_from_its_first_byte(bench, path):
+    router, *_ = bench.pair(max_requests=8)
+    with loads.endless_uploads(router, count=30, size=loads.MIB, path=path) as uploads:
+        wait_until(lambda: sum(map(loads.has_news, uploads)) == 22, "the refusals")
+        assert {loads.status_of(upload) for upload in uploads if loads.has_news(upload)} == {429}
+        wait_until(lambda: router.metric("baton:router_body_bytes") == 8 * loads.MIB, "the bytes to count")
+        assert in_flight(router) == 8
+    wait_until(lambda: not in_flight(router), "the places to come free")
+    assert router.metric("baton:router_body_bytes") == 0
+
+
+def test_large_bodies_are_refused_while_small_ones_still_fit(bench):
+    router, *_ = bench.pair(max_bodies_mb=128)
+    with loads.endless_uploads(router, count=6, size=20 * loads.MIB) as uploads:
+        wait_until(lambda: sum(map(loads.has_news, uploads)) == 3, "the refusals")
+        wait_until(lambda: router.metric("baton:router_body_bytes") == 60 * loads.MIB, "the bytes to count")
+        assert text_of(whole(router, **TEXT)) == ANSWER
+
+
+def test_a_client_that_falls_silent_or_only_trickles_loses_its_place(bench):
+    router, *_ = bench.pair(client_timeout=0.3)
+    with loads.endless_uploads(router, count=1, size=loads.MIB) as (upload,):
+        assert loads.status_of(upload) == 408
+    with loads.silent_connections(router, 3) as (silent, in_head, in_body):
+        in_head.sendall(b"POST /v1/completions HTTP/1.1\r\nx-slow: ")
+        in_body.sendall(loads.request_head(router, "/v1/completions", 10**6))
+
+        def trickle():
+            with suppress(ConnectionError):
+                in_body.sendall(b" ")
+                in_head.sendall(b"x")
+            return loads.has_news(in_head) and loads.has_news(in_body)
+
+        wait_until(trickle, "the trickles to be ended", seconds=30)
+        assert loads.status_of(in_body) == 408
+        assert silent.recv(1) == b""
+    assert not in_flight(router)
+
+
+def test_headers_cannot_grow_without_end(bench):
+    router = bench.router()
+    with loads.connect(router) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"GET /health HTTP/1.1\r\nx-long: " + b"x" * 64 * loads.MIB)
+
+
+def test_an_unread_stream_is_not_buffered_and_loses_its_place(bench):
+    router, prefill, decode = bench.pair(client_timeout=1)
+    with loads.unread_stream(router, max_tokens=10**6):
+        wait_until(lambda: decode.bytes_streamed, "the stream to start")
+        assert text_of(stream(router, **TEXT)) == ANSWER
+        wait_until(lambda: prefill.released and not decode.active, "the stream to be ended")
+    assert decode.bytes_streamed < 32 * loads.MIB  # the buffers of four sockets, out of an answer of gigabytes
+    assert router.metric("baton:router_requests_total", outcome="disconnected") == 1
+
+
+def test_a_stream_goes_on_while_heavy_bodies_are_checked_and_no_worker_gets_a_hopeless_one(bench):
+    router, prefill, _ = bench.pair()
+    whole(router, **TEXT, **HEAVY)
+    (checker,) = checkers()
+    checker.suspend()  # so the check lasts for as long as we like
+    calls = loads.many_calls(messages=400)
+    blocks = [{"type": "tool_use", "id": "1", "name": "f", "input": {}}] * 30
+    items = [{"type": "function_call", "call_id": "1", "name": "f", "arguments": ""}] * 30
+    with ThreadPoolExecutor(4) as threads:
+        heavy = [
+            threads.submit(router.post, "/v1/chat/completions", **calls),
+            threads.submit(router.post, "/v1/chat/completions", **loads.many_tools(tools=8)),
+            threads.submit(router.post, "/v1/responses", input=[*HELLO, *items] * 400),
+            threads.submit(
+                router.post, "/v1/messages", messages=[*HELLO, {"role": "assistant", "content": blocks}] * 400
+            ),
+        ]
+        try:
+            wait_until(lambda: in_flight(router) == len(heavy), "the heavy bodies to arrive")
+            assert text_of(stream(router, **TEXT)) == ANSWER
+            assert not any(each.done() for each in heavy)
+        finally:
+            checker.resume()
+    *openais, anthropics = [each.result() for each in heavy]
+    assert {error_of(response, 400)["code"] for response in openais} == {"context_length_exceeded"}
+    assert anthropics.json()["error"]["message"].startswith("prompt is too long: ")
+    assert len(prefill.legs) == 2
+
+
+def test_a_heavy_body_reaches_the_workers_without_what_they_would_ignore(bench):
+    router, prefill, _ = bench.pair()
+    tools = loads.many_tools(tools=8)["tools"]
+    whole(router, messages=[HELLO[0] | HEAVY], tools=tools, tool_choice="none", seed=1, **HEAVY)
+    ((_, leg),) = prefill.legs
+    assert leg.keys() == {"messages", "tools", "tool_choice", "seed", "stream", "disaggregated_params"}
+    assert (leg["messages"], leg["tools"]) == (HELLO, [])
+    crowded = router.post("/v1/chat/completions", messages=HELLO, chat_template_kwargs={"x": [[]] * 200_000})
+    assert error_of(crowded, 400)["param"] == "chat_template_kwargs"
+
+
+def test_a_heavy_body_gets_the_answer_of_a_light_one(bench, tmp_path):
+    router, worker = bench.scripted(tmp_path)
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "So."}]
+    body = {
+        "messages": [*HELLO, {"role": "assistant", "content": parts, "tool_calls": [call]}, *HELLO],
+        "tools": [{"function": {"name": "f", "parameters": {"type": "object", "default": None}}}],
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": ["x", "y", None]}}},
+        "thinking": {"type": "disabled"},
+        "logit_bias": {"90": 1},
+        "stop": "never",
+        "seed": 5,
+    }
+    light, heavy = whole(router, **body), whole(router, **body, **HEAVY)
+    assert (text_of(heavy), heavy["usage"]) == (text_of(light), light["usage"])
+    assert worker.engine.jobs[0].prompt.tolist() == worker.engine.jobs[1].prompt.tolist()
+
+
+def test_the_checking_process_is_replaced_when_it_dies_and_ends_with_the_router(bench):
+    router, *_ = bench.pair()
+    whole(router, **TEXT, **HEAVY)
+    (checker,) = checkers()
+    checker.kill()
+    wait_until(lambda: checker.status() == psutil.STATUS_ZOMBIE, "its death")
+    assert text_of(whole(router, **TEXT, **HEAVY)) == ANSWER
+    router.stop()
+    assert not checkers()
+
+
+def test_a_burst_of_light_bodies_leaves_the_loop_a_turn_after_each():
+    raw = b'{"prompt": "x", "junk": [%b{}]}' % (b"{}," * 3000)
+    request = SimpleNamespace(scope={"path": "/v1/completions"}, headers={})
+
+    async def most_in_a_turn():
+        taking = intake.Intake()
+        waiting, most = [asyncio.create_task(taking.prepare(request, raw, 4096)) for _ in range(20)], 0
+        while waiting:
+            await asyncio.sleep(0)
+            most = max(most, sum(task.done() and bool(task.result()) for task in waiting))
+            waiting = [task for task in waiting if not task.done()]
+        return most
+
+    assert asyncio.run(most_in_a_turn()) == 1
+
+
+def test_in_a_lane_cheap_jobs_pass_costly_ones_and_a_cancelled_one_never_runs():
+    async def order():
+        lane, ran, gate = Lane(), [], threading.Event()
+        first = asyncio.create_task(lane.run(gate.wait, 0))
+        costs = {"costly": 100, "cancelled": 0, "cheap": 1}
+        jobs = {name: asyncio.create_task(lane.run(lambda name=name: ran.append(name), costs[name])) for name in costs}
+        await asyncio.sleep(0)
+        jobs.pop("cancelled").cancel()
+        gate.set()
+        await asyncio.gather(first, *jobs.values())
+        return ran
+
+    assert asyncio.run(order()) == ["cheap", "costly"]
+
+
+@pytest.fixture
+def few_files(bench):
+    """A router under `ulimit -n 1024`, and its workers."""
+    prefill, decode = bench.worker("prefill"), bench.worker("decode")
+    with Cluster({"BATON_CLUSTER_SECRET": SECRET}) as cluster:
+        router = cluster.router(f"--worker={prefill.info.url}", f"--worker={decode.info.url}", "--worker-timeout", 60)
+        router.stop()
+        router.command = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh", *router.command]
+        router.start()
+        yield router.wait_ready(workers=2), decode
+        assert "is out" not in router.log()
+        assert "leg failed" not in router.log()
+
+
+def test_more_connections_than_files_get_429_and_cost_no_worker_its_place(few_files):
+    router, decode = few_files
+    decode.faults.append(("hang", 1))
+    with open_stream(router, **TEXT):
+        with loads.silent_connections(router, 1050):
+            assert text_of(whole(Endpoint(router.port), **TEXT)) == ANSWER
+        decode.faults += [("hang", 1)] * 1100
+        with loads.many_streams(router, 1100, TEXT) as streams:
+            statuses = Counter(map(loads.status_of, streams))
+            assert statuses.keys() == {200, 429}
+            assert decode.active == statuses[200] + 1 > 250
+            assert Endpoint(router.port).healthy()
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_router_that_is_out_of_files_answers_429_and_blames_no_worker(few_files):
+    router, decode = few_files
+    decode.faults += [("hang", 1)] * 20
+    with loads.silent_connections(router, 20) as connections:
+        wait_until(lambda: len(psutil.Process(router.pid).net_connections()) > 20 + 3, "the connections")
+        resource.prlimit(router.pid, resource.RLIMIT_NOFILE, (1, 1024))
+        body = b'{"prompt": "Hello", "stream": true}'
+        for connection in connections:
+            connection.sendall(loads.request_head(router, "/v1/completions", len(body)) + body)
+        assert 429 in set(map(loads.status_of, connections)) <= {200, 429}
+        assert len(router.workers()) == 2  # from a poll that finds no connection to use
+        resource.prlimit(router.pid, resource.RLIMIT_NOFILE, (1024, 1024))
+    decode.faults.clear()
+    assert text_of(whole(router, **TEXT)) == ANSWER

@@ -1,0 +1,62 @@
+"""What a client's request becomes at the workers, which are real but for their engines."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from baton_protocol.openai import MAX_N
+from baton_runtime import bodies
+from baton_workers.api.prompts import PromptReader
+from testkit import loads
+from testkit.client import error_of, text_of, whole
+from testkit.cluster import wait_until
+from tests.api.scripted import HELLO, ScriptedEngine
+
+CHOICES = (0, 1, MAX_N - 1)
+
+
+def test_a_leg_is_not_held_to_a_clients_limits(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(ScriptedEngine, "max_model_len", 9000)
+    router, *_ = bench.scripted_pair(tmp_path)
+    body = loads.echoed_brackets()
+    answer = whole(router, **body)
+    assert answer["usage"]["completion_tokens"] == 2 * MAX_N
+    assert all(text_of(answer, index).startswith(body["prompt"]) for index in CHOICES)
+
+    deepest = []
+    for _ in range(bodies.MAX_DEPTH - 7):
+        deepest = [deepest]
+    call = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": deepest}}  # a level deeper once it is chat
+    messages = [*HELLO, {"role": "assistant", "content": [call]}, *HELLO]
+    assert router.post("/v1/messages", messages=messages, max_tokens=2).status_code == 200
+
+
+def test_each_prompts_echo_is_handed_off_once_and_reaches_all_its_choices(bench, tmp_path):
+    router, prefill, _ = bench.scripted_pair(tmp_path)
+    body = {"prompt": ["first", "second"], "echo": True, "logprobs": 1, "n": 3, "max_tokens": 3, "seed": 1}
+    handed = [choice["disaggregated_params"]["echo"] for choice in prefill.context_leg(body)["choices"]]
+    assert [echo and echo["text"] for echo in handed] == ["first", None, None, "second", None, None]
+    assert whole(router, **body)["choices"] == prefill.whole(body)["choices"]
+
+
+def test_tokenize_calls_are_counted_run_one_at_a_time_and_hold_up_no_prompt(bench, tmp_path, monkeypatch):
+    router, _ = bench.scripted(tmp_path, max_requests=25)
+    begun, gate = [], threading.Event()
+
+    def tokenize(*_):
+        begun.append(True)
+        gate.wait()
+        return [1]
+
+    monkeypatch.setattr(PromptReader, "tokenize", tokenize)
+    with ThreadPoolExecutor(24) as threads:
+        calls = [threads.submit(router.post, "/tokenize", prompt="x") for _ in range(12)]
+        calls += [threads.submit(router.post, "/v1/messages/count_tokens", messages=HELLO) for _ in range(12)]
+        try:
+            wait_until(lambda: begun and router.metric("baton:router_requests_in_flight") == 24, "the calls to count")
+            assert whole(router, messages=HELLO, max_tokens=2)["usage"]["completion_tokens"] == 2
+            assert len(begun) == 1
+        finally:
+            gate.set()
+    assert {call.result().status_code for call in calls} == {200}
+    assert error_of(router.post("/tokenize", **loads.spaces()), 413)["code"] == "request_too_large"
+    assert len(begun) == 24
