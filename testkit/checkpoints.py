@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from testkit import v4
+
 TOP_K = 32
 POSITIONS = 4096
 VOCABULARY = 384
@@ -60,8 +62,33 @@ _V2 = {
     "routed_scaling_factor": 2.0,
     "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
 }
+_V4 = {key: value for key, value in _BASE.items() if key != "intermediate_size"} | {
+    "num_hidden_layers": 5,
+    "compress_ratios": [0, 4, 128, 4, 128, 0],  # the last is the drafter's
+    "sliding_window": 128,
+    "head_dim": 96,  # its fp8 part ends inside a second group of scales
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 48,
+    "o_groups": 2,
+    "o_lora_rank": 24,
+    "index_topk": TOP_K // 4,  # in entries
+    "index_n_heads": 32,
+    "index_head_dim": 32,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "num_hash_layers": 2,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 1.0,  # low enough to clamp
+    "compress_rope_theta": 160000,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 256},
+}
 KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "v32": ("deepseek_v32", _SPARSE),
+    "v4": ("deepseek_v4", _V4),
     "glm": ("glm_moe_dsa", _GLM),
     "glm52": ("glm_moe_dsa", _GLM | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "shared", "full"]}),
     "v3": ("deepseek_v3", _MLA),
@@ -90,6 +117,8 @@ def make_checkpoint(kind: str, folder: Path | str, seed: int = 0, **overrides: A
         else:
             tensor.copy_(noise * tensor.shape[-1] ** -0.5)
     model.save_pretrained(folder)
+    if model_type == "deepseek_v4":
+        v4.publish(folder, fields | overrides, generator)
     write_tokenizer(folder)
     _oracle.cache_clear()
     return folder

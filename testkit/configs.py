@@ -39,3 +39,43 @@ def slice_config(layers: int = 3, dense_layers: int = 1) -> dict[str, Any]:
         },
         "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
     }
+
+
+V4_QUANTIZATION = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+
+
+def v4_flash_config(layers: int = 43) -> dict[str, Any]:
+    """DeepSeek-V4-Flash's config.json, which has 43 layers."""
+    return {
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": layers,
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+        "vocab_size": 129280,
+        "hidden_size": 4096,
+        "max_position_embeddings": 1 << 20,
+        "eos_token_id": 1,
+        "num_attention_heads": 64,
+        "head_dim": 512,
+        "qk_rope_head_dim": 64,
+        "q_lora_rank": 1024,
+        "o_groups": 8,
+        "o_lora_rank": 1024,
+        "sliding_window": 128,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "hc_mult": 4,
+        "hc_sinkhorn_iters": 20,
+        "hc_eps": 1e-6,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 6,
+        "num_hash_layers": 3,
+        "moe_intermediate_size": 2048,
+        "routed_scaling_factor": 1.5,
+        "swiglu_limit": 10.0,
+        "rope_theta": 10000,
+        "compress_rope_theta": 160000,
+        "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+        "expert_dtype": "fp4",
+        "quantization_config": V4_QUANTIZATION,
+    }

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from testkit import v4
 from testkit.checkpoints import make_checkpoint
 from tests.models.files import quantise_checkpoint
 
@@ -34,3 +35,18 @@ def fp8_checkpoint(tmp_path_factory):
     """A V3.2 in the published format, and a float32 checkpoint of the same values."""
     plain = make_checkpoint("v32", tmp_path_factory.mktemp("plain"), **BLOCKY)
     return quantise_checkpoint(plain, tmp_path_factory.mktemp("fp8")), plain
+
+
+@pytest.fixture(scope="session")
+def quantised_v4(tmp_path_factory):
+    """`quantised_v4(base)` is a V4 in the published format, and a float32 checkpoint of the same values."""
+    widths = {"hidden_size": 160, "moe_intermediate_size": 288, "q_lora_rank": 144, "head_dim": 64, "o_lora_rank": 128}
+
+    @functools.cache
+    def make(base):
+        plain = make_checkpoint(
+            "v4", tmp_path_factory.mktemp("plain"), num_hidden_layers=3, n_routed_experts=4, **widths
+        )
+        return v4.quantise(plain, tmp_path_factory.mktemp("v4"), base), plain
+
+    return make

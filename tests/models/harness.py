@@ -50,7 +50,7 @@ class Harness:
         self.limits = Limits(context, sequences, context, logits_bytes)
         workspace = Workspace(device)
         with mock.patch.object(adapted_attention, "pads_rows", lambda _: True) if padded else nullcontext():
-            self.layout, self.pools = self.family.layout(self.placement), self.family.pools(self.placement)
+            self.pools = self.family.pools(self.placement)
             self.model = self.family.load(
                 None if dummy else folder, LoadOptions(self.placement, self.limits, workspace)
             )
@@ -59,7 +59,7 @@ class Harness:
 
     def reset(self):
         sequences, context = self.limits.sequences, self.limits.context
-        count = sequences * self.pools[0].pages_for(context)
+        count = sequences * max(pool.pages_for(context) for pool in self.pools)
         self.pages = torch.randperm(count, generator=torch.Generator().manual_seed(0)).view(sequences, -1)
         self.lengths = [0] * sequences
         self.memory = [

@@ -148,7 +148,7 @@ def test_the_adapter_attends_to_the_keys_that_its_heads_like_best(checkpoint, tm
     with torch.no_grad():
         expected = oracle(torch.tensor([TOKENS])).logits[0]
     harness = Harness(copy_with(checkpoint("llama"), tmp_path, index_topk=TOP_K), padded=padded)
-    assert harness.layout.key_dim == (576 if padded else 64)
+    assert harness.model.ctx.spec.layout.key_dim == (576 if padded else 64)
     assert_same(harness.run(TOKENS, CHUNKS), expected)
     assert (expected - reference_logits(checkpoint("llama"), TOKENS)).abs().max() > 0.1
 

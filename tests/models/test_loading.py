@@ -1,6 +1,5 @@
 """Configs, strict loading, dummy weights and the memory estimates."""
 
-import itertools
 import json
 import math
 
@@ -8,16 +7,14 @@ import pytest
 import torch
 
 from baton_kernels.spec import Limits
-from baton_runtime.errors import StartupError
 from baton_workers.models.families import read_family
-from baton_workers.models.interface import Placement
 from baton_workers.models.layers.rope import softmax_gain
 from baton_workers.models.loading.checkpoint import fetch, identity
 from baton_workers.parallel.groups import Groups
+from tests.models.checks import held_bytes, on_gpus, peak_bytes, refusal
 from tests.models.files import FP8_CONFIG, copy_with, edit_tensors
 from tests.models.harness import Harness, random_tokens
 
-CUDA = torch.device("cuda")
 KEY = "model.layers.1.self_attn.indexer.wk.weight"
 
 
@@ -28,17 +25,6 @@ def published(model_type, folder, **fields):
     config = transformers.AutoConfig.for_model(model_type).to_dict() | {"quantization_config": FP8_CONFIG} | fields
     (folder / "config.json").write_text(json.dumps(config))
     return read_family(folder)
-
-
-def on_gpus(ranks, rank=0):
-    return Placement(CUDA, torch.bfloat16, "fp8", groups=Groups.tensor_parallel(rank, ranks))
-
-
-def refusal(call, *arguments):
-    with pytest.raises(StartupError) as caught:
-        call(*arguments)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 def test_deepseek_v32_has_its_published_sizes(tmp_path):
@@ -171,19 +157,6 @@ def test_dummy_weights_are_repeatable_and_sane_and_use_every_expert(fp8_checkpoi
     assert first.model.layers[1].mlp.experts.down.values.dtype == torch.float8_e4m3fn
 
 
-def held_bytes(thing, seen):
-    if isinstance(thing, torch.Tensor):
-        storage = thing.untyped_storage()
-        if thing.is_meta:  # stands for a matrix that fbgemm holds in float16
-            return 2 * thing.numel()
-        fresh = storage.data_ptr() not in seen
-        seen.add(storage.data_ptr())
-        return storage.nbytes() * fresh
-    if type(thing).__module__.startswith("baton_workers.models.layers."):
-        thing = list(vars(thing).values())
-    return sum(held_bytes(part, seen) for part in thing) if isinstance(thing, list | tuple) else 0
-
-
 @pytest.mark.parametrize("kind", ["glm52", "v2", "qwen2", "fp8"])
 def test_weight_bytes_bounds_what_the_model_holds(checkpoint, fp8_checkpoint, tmp_path, kind):
     folder = copy_with(fp8_checkpoint[0] if kind == "fp8" else checkpoint(kind), tmp_path, max_position_embeddings=512)
@@ -202,8 +175,5 @@ def test_activation_bytes_covers_the_absorbed_queries_and_shrinks_with_ranks(tmp
 @pytest.mark.parametrize("kind", ["v32", "llama"])
 def test_activation_bytes_bounds_a_full_step(checkpoint, kind):
     harness = Harness(checkpoint(kind), "fp8", context=2100, sequences=1)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        harness.hidden(prefill=[(0, random_tokens(2100))])
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    peak = peak_bytes(harness, random_tokens(2100))
     assert 1 << 20 < peak < harness.family.activation_bytes(harness.placement, harness.limits)

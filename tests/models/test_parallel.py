@@ -31,14 +31,15 @@ def run_rank(rank, size, cases, scratch):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_ranks_together_equal_one(checkpoint, fp8_checkpoint, tmp_path, size):
+def test_ranks_together_equal_one(checkpoint, fp8_checkpoint, quantised_v4, tmp_path, size):
     adapted = copy_with(checkpoint("qwen2"), tmp_path / "adapted", index_topk=TOP_K)
     # Three ranks get unequal shares, and are too many for the adapted model's groups of two heads.
     folders = [checkpoint("v32"), checkpoint("v2", vocab_size=385), adapted]
     if size == 2:
-        folders += [checkpoint("glm"), checkpoint("glm52"), fp8_checkpoint[0]]
+        folders += [checkpoint("glm"), checkpoint("glm52"), fp8_checkpoint[0], checkpoint("v4"), quantised_v4(False)[0]]
     cases = [(folder, False, "all") for folder in folders] + [(adapted, True, "all")]
     cases += [(checkpoint("v32"), False, split) for split in ("experts", "others")]
+    cases += [(checkpoint("v4"), False, "experts")]
     torch.multiprocessing.spawn(run_rank, (size, cases, tmp_path), nprocs=size)
 
     first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(size))

@@ -48,7 +48,7 @@ def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
-def _one_expert(experts: Experts, index: int) -> list[Weight]:
+def one_expert(experts: Experts, index: int) -> list[Weight]:
     stacks = experts.gate_up, experts.down
     return [Weight(stack.values[index], None if stack.scales is None else stack.scales[index]) for stack in stacks]
 
@@ -115,10 +115,10 @@ class TorchDense:
         local = choices.ids - experts.first
         for index in local[(local >= 0) & (local < experts.routed)].unique().tolist():
             tokens, ranks = (local == index).nonzero(as_tuple=True)
-            y = self.mlp(Activations(x.values[tokens]), *_one_expert(experts, index))
+            y = self.mlp(Activations(x.values[tokens]), *one_expert(experts, index))
             out[tokens] += y * choices.weights[tokens, ranks, None]
         if experts.shared:
-            out += self.mlp(x, *_one_expert(experts, experts.routed))
+            out += self.mlp(x, *one_expert(experts, experts.routed))
         if addend is not None:
             out += addend
         return out.to(x.values.dtype)

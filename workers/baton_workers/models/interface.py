@@ -1,6 +1,6 @@
 """What the rest of a worker asks of a model family."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from baton_kernels.layout import CacheKind
 from baton_kernels.spec import Limits
 from baton_kernels.workspace import Workspace
 from baton_workers.cache.pools import Pool
-from baton_workers.parallel.groups import Groups
+from baton_workers.parallel.groups import Group, Groups
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Placement:
     cache_kind: CacheKind
     cache_scale: float = 1.0  # of an fp8-plain cache
     groups: Groups = field(default_factory=Groups)
+
+    def on_fullest_rank(self) -> "Placement":
+        """No rank of a group holds more than the first, and every rank must arrive at the same sizes."""
+        tensor, experts = self.groups.tensor, self.groups.experts
+        return replace(self, groups=Groups(tensor=Group(0, tensor.size), experts=Group(0, experts.size)))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from baton_runtime.errors import StartupError
 from baton_workers.models.families.deepseek_v2 import DeepseekV2
 from baton_workers.models.families.deepseek_v3 import DeepseekV3
+from baton_workers.models.families.deepseek_v4 import DeepseekV4
 from baton_workers.models.families.deepseek_v32 import DeepseekV32
 from baton_workers.models.families.glm import Glm
 from baton_workers.models.families.llama import Llama, Mistral, Qwen2
@@ -19,6 +20,7 @@ from baton_workers.models.loading.fields import first_fault
 # Each takes the content of config.json, and raises a ValueError that names the key at fault.
 FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
     "deepseek_v32": DeepseekV32,
+    "deepseek_v4": DeepseekV4,
     "glm_moe_dsa": Glm,
     "deepseek_v3": DeepseekV3,
     "deepseek_v2": DeepseekV2,
@@ -44,6 +46,8 @@ def read_family(folder: Path) -> Family:
 def _family_of(model_type: Any) -> Callable[[dict[str, Any]], Family]:
     if model_type is None:
         raise ValueError("model_type is missing")
+    if model_type == "deepseek_v41":
+        raise ValueError("DeepSeek-V4.1 is another architecture than V4, and Baton does not serve it")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ValueError(f"model_type {model_type!r} is not supported; Baton serves {', '.join(FAMILIES)}")
     return FAMILIES[model_type]

@@ -2,10 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-
-from tqdm import tqdm
 
 from baton_kernels.attention.reference import TILE_VALUES
 from baton_kernels.layout import CacheLayout
@@ -18,8 +15,8 @@ from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context, attention_dtype
 from baton_workers.models.layers.decoder import BlockSpec, Decoder, block_name, decoder_tensors
 from baton_workers.models.loading.manifest import EMBEDDING, Entry, require_whole_blocks
-from baton_workers.models.loading.weights import CheckpointWeights, DummyWeights, Weights
-from baton_workers.parallel.groups import Group, Groups
+from baton_workers.models.loading.weights import Naming, open_weights
+from baton_workers.parallel.groups import Groups
 
 
 class Stack(ABC):
@@ -44,7 +41,7 @@ class Stack(ABC):
         return entries
 
     def weight_bytes(self, placement: Placement) -> int:
-        placement = _on_fullest_rank(placement)
+        placement = placement.on_fullest_rank()
         entries = self.manifest(placement.groups)
         total = sum(entry.held_bytes(placement, self.config.fp8) for entry in entries.values())
         total += sum(block.attention.derived_bytes(placement) for block in self.blocks)
@@ -59,7 +56,7 @@ class Stack(ABC):
 
     def activation_bytes(self, placement: Placement, limits: Limits) -> int:
         """An upper bound on what one step allocates beside the workspace."""
-        config, placement = self.config, _on_fullest_rank(placement)
+        config, placement = self.config, placement.on_fullest_rank()
         spec = self.attention.kernel_spec(placement, limits)
         # A CPU attends in float64, and its other operations make float32 copies.
         value_bytes = attention_dtype(placement).itemsize
@@ -75,29 +72,12 @@ class Stack(ABC):
         return total
 
     def load(self, folder: Path | None, options: LoadOptions) -> Decoder:
-        placement = options.placement
-        weights = self._weights(folder, placement)
-        total = sum(entry.held_values for entry in weights.entries.values())
-        quiet = placement.groups.tensor.rank > 0
-        try:
-            spec = self.attention.kernel_spec(placement, options.limits)
-            ctx = Context.choose(spec, self.attention.rope, self.config.fp8, options)
-            # The delay keeps a load that is over at once out of the log.
-            with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, disable=quiet) as bar:
-                weights.on_read = bar.update
-                return Decoder(self.config, self.blocks, ctx, weights)
-        except UnsupportedError as error:
-            raise StartupError(str(error)) from error
-
-    def _weights(self, folder: Path | None, placement: Placement) -> Weights:
-        entries, fp8 = self.manifest(placement.groups), self.config.fp8
-        if folder is None:
-            return DummyWeights(entries, fp8, placement)
-        drafters = tuple(f"{block_name(len(self.blocks) + extra)}." for extra in range(self.config.draft_layers))
-        return CheckpointWeights(folder, drafters, entries, fp8, placement)
-
-
-def _on_fullest_rank(placement: Placement) -> Placement:
-    """No rank of a group holds more than the first, and every rank must arrive at the same sizes."""
-    tensor, experts = placement.groups.tensor, placement.groups.experts
-    return replace(placement, groups=Groups(tensor=Group(0, tensor.size), experts=Group(0, experts.size)))
+        placement, config = options.placement, self.config
+        drafters = tuple(f"{block_name(len(self.blocks) + extra)}." for extra in range(config.draft_layers))
+        with open_weights(folder, Naming(drafters), self.manifest(placement.groups), config.fp8, placement) as weights:
+            try:
+                spec = self.attention.kernel_spec(placement, options.limits)
+                ctx = Context.choose(spec, self.attention.rope, config.fp8, options)
+                return Decoder(config, self.blocks, ctx, weights)
+            except UnsupportedError as error:
+                raise StartupError(str(error)) from error

@@ -1,12 +1,13 @@
 """The keys of config.json that every decoder has. Layers and families add their own."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
 from baton_kernels.dense.interface import WEIGHT_BLOCK
 from baton_workers.models.layers.rope import RopeSpec
 from baton_workers.models.loading.fields import Count, CountOrZero, Flag, Number, NumberOrZero, Section
+from baton_workers.models.loading.manifest import EMBEDDING, HEAD
 
 
 class Quantization(Section):
@@ -41,6 +42,9 @@ class RopeParameters(Section):
 
 
 class DecoderConfig(Section):
+    embedding_name: ClassVar[str] = EMBEDDING
+    head_name: ClassVar[str] = HEAD
+
     vocab_size: Count
     max_position_embeddings: Count
     num_hidden_layers: Count

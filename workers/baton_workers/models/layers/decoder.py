@@ -92,7 +92,7 @@ class Decoder:
 
     def __init__(self, config: DecoderConfig, blocks: Sequence[BlockSpec], ctx: Context, weights: Weights) -> None:
         self.ctx, self.eps, self.backends = ctx, config.rms_norm_eps, ctx.backends
-        self.vocabulary = Vocabulary(config, ctx, weights)
+        self.vocabulary = Vocabulary(config, ctx.dense, ctx.groups.tensor, weights)
         self.layers = [Block(spec, self.eps, ctx, weights, block_name(layer)) for layer, spec in enumerate(blocks)]
         self.norm = weights.tensor(FINAL_NORM)
         self._cache: PagedCache | None = None

@@ -1,6 +1,6 @@
 """A mixture of experts. A rank of the expert group holds whole routed experts, and the shared one is a split MLP."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
 import torch
@@ -12,7 +12,7 @@ from baton_workers.models.layers.context import Context
 from baton_workers.models.layers.mlp import Mlp, MlpSpec, mlp_tensors, read_mlp
 from baton_workers.models.loading.fields import Count, CountOrZero, Flag, LayerKinds, Number, per_layer
 from baton_workers.models.loading.manifest import Entries, Entry, share, under
-from baton_workers.models.loading.weights import Weights
+from baton_workers.models.loading.weights import Weights, stack
 from baton_workers.parallel.groups import Groups
 
 
@@ -99,7 +99,7 @@ class MixtureOfExperts:
         shared = [read_mlp(weights, f"{block}.{spec.shared.name}")] if spec.shared else []
         # As one more expert of the stack, the shared one needs no launches of its own.
         stacked = [mlp for mlp in shared if self.one_sum and _alike(mlp, first)]
-        gate_up, down = map(ctx.dense.pack, _stack(chain([first], routed, stacked), len(mine) + len(stacked)))
+        gate_up, down = map(ctx.dense.pack, stack(chain([first], routed, stacked), len(mine) + len(stacked)))
         self.experts = Experts(gate_up, down, mine.start, shared=bool(stacked))
         self.shared = Mlp(ctx, *shared[0]) if shared and not stacked else None
 
@@ -115,20 +115,3 @@ class MixtureOfExperts:
 def _alike(mlp: Sequence[Weight], other: Sequence[Weight]) -> bool:
     pairs = zip(mlp, other, strict=True)
     return all(a.values.shape == b.values.shape and a.values.dtype == b.values.dtype for a, b in pairs)
-
-
-def _stack(experts: Iterable[Sequence[Weight]], count: int) -> list[Weight]:
-    """What `read_mlp` returns, stacked. The experts are read one by one, so that few are held twice."""
-    stacks: list[Weight] = []
-    for index, expert in enumerate(experts):
-        stacks = stacks or [_empty_stack(weight, count) for weight in expert]
-        for stack, weight in zip(stacks, expert, strict=True):
-            stack.values[index] = weight.values
-            if stack.scales is not None and weight.scales is not None:
-                stack.scales[index] = weight.scales
-    return stacks
-
-
-def _empty_stack(like: Weight, count: int) -> Weight:
-    scales = None if like.scales is None else like.scales.new_empty((count, *like.scales.shape))
-    return Weight(like.values.new_empty((count, *like.values.shape)), scales)

@@ -20,9 +20,11 @@ def mlp_tensors(hidden: int, width: int, parts: tuple[range, ...] | None, routed
     yield "down_proj.weight", Entry((hidden, width), "matrix", 1, parts, routed)
 
 
-def read_mlp(weights: Weights, prefix: str) -> tuple[Weight, Weight]:
+def read_mlp(
+    weights: Weights, prefix: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+) -> tuple[Weight, Weight]:
     """The gate above the up projection, and the down projection."""
-    gate, up, down = (weights.matrix(f"{prefix}.{name}_proj.weight") for name in ("gate", "up", "down"))
+    gate, up, down = (weights.matrix(f"{prefix}.{name}.weight") for name in names)
     return join_rows([pad_to_blocks(gate, 0), pad_to_blocks(up, 0)]), pad_to_blocks(down, 1)
 
 

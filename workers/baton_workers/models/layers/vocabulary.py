@@ -2,27 +2,27 @@
 
 import torch
 
-from baton_kernels.dense.interface import Activations, Weight
+from baton_kernels.dense.interface import Activations, DenseOps, Weight
 from baton_workers.models.layers.config import DecoderConfig
-from baton_workers.models.layers.context import Context
-from baton_workers.models.loading.manifest import EMBEDDING, HEAD, Entries, Entry, share
+from baton_workers.models.loading.manifest import Entries, Entry, share
 from baton_workers.models.loading.weights import Weights
 from baton_workers.parallel.groups import Group
 
 
 def vocabulary_tensors(config: DecoderConfig, group: Group) -> Entries:
     entry = Entry((config.vocab_size, config.hidden_size), parts=(share(group, config.vocab_size, "tokens"),))
-    yield EMBEDDING, entry
+    yield config.embedding_name, entry
     if not config.tie_word_embeddings:
-        yield HEAD, entry
+        yield config.head_name, entry
 
 
 class Vocabulary:
-    def __init__(self, config: DecoderConfig, ctx: Context, weights: Weights) -> None:
-        self.dense, self.group, self.size = ctx.dense, ctx.groups.tensor, config.vocab_size
+    def __init__(self, config: DecoderConfig, dense: DenseOps, group: Group, weights: Weights) -> None:
+        self.dense, self.group, self.size = dense, group, config.vocab_size
         self.held = self.group.share(self.size)
-        self.embedding = weights.tensor(EMBEDDING)
-        self.head = ctx.dense.pack(Weight(self.embedding) if config.tie_word_embeddings else weights.matrix(HEAD))
+        self.embedding = weights.tensor(config.embedding_name)
+        head = Weight(self.embedding) if config.tie_word_embeddings else weights.matrix(config.head_name)
+        self.head = dense.pack(head)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         if self.group.size == 1:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from baton_kernels.arithmetic import ceil_div
 from baton_kernels.dense.interface import WEIGHT_BLOCK
+from baton_kernels.mixture.interface import FP4_GROUP
 from baton_runtime.errors import StartupError
 from baton_workers.models.interface import Placement
 from baton_workers.parallel.groups import Group
@@ -16,10 +17,11 @@ HEAD = "lm_head.weight"
 
 class Entry(NamedTuple):
     shape: tuple[int, ...]
-    held_as: Literal["matrix", "dtype", "float32"] = "dtype"  # a matrix stays in fp8 if it comes so
+    held_as: Literal["matrix", "fp4", "dtype", "float32", "int32"] = "dtype"  # a matrix stays in fp8 if it comes so
     dim: int = 0
     parts: tuple[range, ...] | None = None  # what the rank holds along `dim`; None is all
     routed: bool = False  # of a routed expert: held in a stack, and read only by the tokens that choose it
+    below: int = 0  # of an int32 table: every value is less than this, and none is negative
 
     @property
     def ranges(self) -> tuple[range, ...]:
@@ -39,7 +41,9 @@ class Entry(NamedTuple):
             value_bytes = 2 if placement.device.type == "cpu" and not self.routed else 1
             block_bytes = WEIGHT_BLOCK**2 * value_bytes + 4
             return math.prod(map(blocks, self.held_shape)) * block_bytes
-        return self.held_values * (4 if self.held_as == "float32" else placement.dtype.itemsize)
+        if self.held_as == "fp4":
+            return self.held_values // 2 + self.held_values // FP4_GROUP
+        return self.held_values * (4 if self.held_as in ("float32", "int32") else placement.dtype.itemsize)
 
 
 Entries = Iterator[tuple[str, Entry]]

@@ -1,40 +1,74 @@
 """Where a rank's tensors come from: a checkpoint's shards, or a seeded generator."""
 
+import math
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
 
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
+from baton_kernels.mixture.interface import FP4_GROUP
 from baton_runtime.errors import StartupError
 from baton_workers.models.interface import Placement
 from baton_workers.models.loading.checkpoint import weight_files
 from baton_workers.models.loading.manifest import EMBEDDING, HEAD, Entry, blocks
 
 FP8 = torch.float8_e4m3fn
-SCALE_SUFFIX = "_scale_inv"
+FLOATS = ("BF16", "F16", "F32")  # as safetensors names them
+UE8M0 = "F8_E8M0"
 DUMMY_PIECE = 1 << 24  # values drawn at one time
 DUMMY_FP8_SPREAD = 32.0  # far from both ends of e4m3's range
+DUMMY_FP4_SPREAD = 2.93  # of all sixteen e2m1 numbers
+UE8M0_BIAS = 127
+
+
+class Naming(NamedTuple):
+    """How a family's checkpoints name the tensors that its manifest does not list."""
+
+    skipped: tuple[str, ...]  # how the names begin of those that are not loaded
+    scale: str = "weight_scale_inv"  # stands in place of "weight" in the name of a matrix's scales
+
+    def scales_of(self, name: str) -> str:
+        return name.removesuffix("weight") + self.scale
 
 
 def pad_to_blocks(weight: Weight, dim: int) -> Weight:
     """Complete the last fp8 block along `dim` with zeros, so that another matrix can follow it."""
     missing = -weight.values.shape[dim] % WEIGHT_BLOCK
-    if weight.scales is None or not missing:
+    if weight.values.dtype != FP8 or not missing:
         return weight
     padding = (0, 0, 0, missing) if dim == 0 else (0, missing)
     return Weight(torch.nn.functional.pad(weight.values.view(torch.uint8), padding).view(FP8), weight.scales)
 
 
 def join_rows(weights: Sequence[Weight]) -> Weight:
-    """One matrix from several that are all fp8, in whole blocks but for the last, or all not."""
+    """One matrix from several of one type. If it is fp8, all but the last are in whole blocks."""
     scales = [weight.scales for weight in weights if weight.scales is not None]
     return Weight(torch.cat([weight.values for weight in weights]), torch.cat(scales) if scales else None)
+
+
+def stack(experts: Iterable[Sequence[Weight]], count: int) -> list[Weight]:
+    """Each of the matrices of `count` experts, stacked. They are read one by one, so that few are held twice."""
+    stacks: list[Weight] = []
+    for index, expert in enumerate(experts):
+        stacks = stacks or [_empty_stack(weight, count) for weight in expert]
+        for stacked, weight in zip(stacks, expert, strict=True):
+            stacked.values[index] = weight.values
+            if stacked.scales is not None and weight.scales is not None:
+                stacked.scales[index] = weight.scales
+    return stacks
+
+
+def _empty_stack(like: Weight, count: int) -> Weight:
+    scales = None if like.scales is None else like.scales.new_empty((count, *like.scales.shape))
+    return Weight(like.values.new_empty((count, *like.values.shape)), scales)
 
 
 class Weights(ABC):
@@ -63,25 +97,37 @@ class DummyWeights(Weights):
         shape = entry.held_shape
         if len(shape) == 1:
             return Weight(torch.full(shape, name.endswith("weight"), dtype=dtype, device=self.device))
+        if entry.held_as == "int32":
+            return Weight(torch.arange(entry.held_values, device=self.device).view(shape).int() % entry.below)
         spread = 1.0 if name == EMBEDDING else entry.shape[1] ** -0.5
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{name} {entry.ranges}".encode()))
+        if entry.held_as == "fp4":
+            pairs, groups = (torch.empty(each, dtype=torch.uint8, device=self.device) for each in _fp4_shapes(entry))
+            exponent = UE8M0_BIAS + round(math.log2(spread / DUMMY_FP4_SPREAD))
+            return Weight(pairs.random_(generator=generator), groups.fill_(exponent))
         scales = None
         if self.fp8 and entry.held_as == "matrix":
             scales = torch.full(tuple(map(blocks, shape)), spread / DUMMY_FP8_SPREAD, device=self.device)
             spread, dtype = DUMMY_FP8_SPREAD, FP8
-        generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{name} {entry.ranges}".encode()))
         values = torch.empty(shape, dtype=dtype, device=self.device)
         for piece in values.view(-1).split(DUMMY_PIECE):
             piece.copy_(torch.empty(piece.shape, device=self.device).normal_(0, spread, generator=generator))
         return Weight(values, scales)
 
 
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtypes: tuple[str, ...]
+
+
 class CheckpointWeights(Weights):
-    """Checks every name and shape before it reads the first value. Names that start with one of `skipped` are left."""
+    """Checks every name and shape before it reads the first value."""
 
     def __init__(
-        self, folder: Path, skipped: tuple[str, ...], entries: dict[str, Entry], fp8: bool, placement: Placement
+        self, folder: Path, naming: Naming, entries: dict[str, Entry], fp8: bool, placement: Placement
     ) -> None:
         super().__init__(entries, fp8, placement)
+        self.naming = naming
         self.stored: dict[str, Any] = {}
         for path in weight_files(folder):
             try:
@@ -90,48 +136,68 @@ class CheckpointWeights(Weights):
                 reason = error if path.exists() else "there is no such file"
                 raise StartupError(f"cannot read the weights in {path}: {reason}") from error
             self.stored.update((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
-        if faults := self._faults(skipped):
+        if faults := self._faults():
             more = f" (and {len(faults) - 1} more faults)" if len(faults) > 1 else ""
             raise StartupError(f"the checkpoint in {folder} does not match its config: {faults[0]}{more}")
 
-    def _faults(self, skipped: tuple[str, ...]) -> list[str]:
+    def _faults(self) -> list[str]:
         faults = []
-        shapes = {name: entry.shape for name, entry in self.entries.items()}
-        quantised: dict[str, bool] = {}  # by MLP, whose matrices are joined and stacked
+        forms: dict[str, _Form] = {}
+        types: dict[str, bool] = {}  # whether each MLP is fp8: its matrices are joined and stacked
         for name, entry in self.entries.items():
-            if name not in self.stored:
-                continue
-            dtype = self.stored[name].get_dtype()
+            dtype = self.stored[name].get_dtype() if name in self.stored else None
             fp8 = dtype == "F8_E4M3" and len(entry.shape) == 2
-            if fp8:
-                shapes[name + SCALE_SUFFIX] = tuple(map(blocks, entry.shape))
+            forms |= self._forms(name, entry, fp8)
             if fp8 and not self.fp8:
                 faults.append(f"{name} is fp8, but there is no quantization_config")
-            elif not fp8 and dtype not in ("BF16", "F16", "F32"):
-                faults.append(f"{name} has the unsupported type {dtype}")
-            mlp = re.match(r".*\.mlp\.(experts\.|shared_experts\.|(?=\w+_proj))", name)
-            if mlp and quantised.setdefault(mlp[0], fp8) != fp8:
+            if entry.routed and dtype and (dtype == "I8") != (entry.held_as == "fp4"):
+                faults.append(f"{name} is {dtype}, which is not what quantization_config and expert_dtype say")
+            mlp = re.match(r".*\.(mlp|ffn)\.(experts\.|shared_experts\.|(?=\w+_proj))", name)
+            if mlp and dtype and types.setdefault(mlp[0], fp8) != fp8:
                 faults.append(f"{name} is not quantised like the matrices beside it")
-        for name, shape in shapes.items():
+        for name, (shape, dtypes) in forms.items():
             if name not in self.stored:
                 faults.append(f"{name} is missing")
+            elif (dtype := self.stored[name].get_dtype()) not in dtypes:
+                faults.append(f"{name} has the unsupported type {dtype}")
             elif (found := tuple(self.stored[name].get_shape())) != shape:
                 faults.append(f"{name} has shape {list(found)}, not {list(shape)}")
         for name in self.stored:
             # A tied head and RoPE's frequencies are copies of what we have already.
-            if not (name in shapes or name == HEAD or name.startswith(skipped) or name.endswith("rotary_emb.inv_freq")):
+            is_copy = name == HEAD or name.endswith("rotary_emb.inv_freq")
+            if not (name in forms or is_copy or name.startswith(self.naming.skipped)):
                 faults.append(f"{name} is unexpected")
         return faults
 
+    def _forms(self, name: str, entry: Entry, fp8: bool) -> dict[str, _Form]:
+        """What the checkpoint must have for an entry: the tensor, and its scales if it has any."""
+        scales = self.naming.scales_of(name)
+        if entry.held_as == "fp4":
+            pairs, groups = _fp4_shapes(entry)
+            return {name: _Form(pairs, ("I8",)), scales: _Form(groups, (UE8M0,))}
+        if entry.held_as == "int32":
+            return {name: _Form(entry.shape, ("I32", "I64"))}
+        if fp8:
+            grid = tuple(map(blocks, entry.shape))
+            return {name: _Form(entry.shape, ("F8_E4M3",)), scales: _Form(grid, (*FLOATS, UE8M0))}
+        return {name: _Form(entry.shape, FLOATS)}
+
     def _read(self, name: str, entry: Entry, dtype: torch.dtype) -> Weight:
+        if entry.held_as == "fp4":  # an expert is held whole
+            names = name, self.naming.scales_of(name)
+            return Weight(*(self.stored[each][:].view(torch.uint8).to(self.device, copy=True) for each in names))
         values = self._slice(name, entry.dim, entry.ranges)
+        if entry.held_as == "int32":
+            if values.min() < 0 or values.max() >= entry.below:
+                raise StartupError(f"the checkpoint's {name} has values outside 0 to {entry.below - 1}")
+            return Weight(values.int())
         if values.dtype != FP8:
             return Weight(values.to(dtype))
         if entry.held_as == "matrix":
             parts = [range(part.start // WEIGHT_BLOCK, blocks(part.stop)) for part in entry.ranges]
-            return Weight(values, self._slice(name + SCALE_SUFFIX, entry.dim, parts).float())
+            return Weight(values, self._slice(self.naming.scales_of(name), entry.dim, parts).float())
         (rows,) = entry.ranges  # what is not held as a matrix is only ever cut by rows
-        scales = self.stored[name + SCALE_SUFFIX][:].to(self.device, torch.float32)
+        scales = self.stored[self.naming.scales_of(name)][:].to(self.device, torch.float32)
         scales = scales.repeat_interleave(WEIGHT_BLOCK, 0)[rows.start : rows.stop].repeat_interleave(WEIGHT_BLOCK, 1)
         return Weight((values.float() * scales[:, : values.shape[1]]).to(dtype))
 
@@ -140,3 +206,26 @@ class CheckpointWeights(Weights):
         pieces = [self.stored[name][(slice(None),) * dim + (slice(part.start, part.stop),)] for part in parts]
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
         return whole.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _fp4_shapes(entry: Entry) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Of its bytes and of its scales."""
+    rows, columns = entry.shape
+    return (rows, columns // 2), (rows, columns // FP4_GROUP)
+
+
+@contextmanager
+def open_weights(
+    folder: Path | None, naming: Naming, entries: dict[str, Entry], fp8: bool, placement: Placement
+) -> Iterator[Weights]:
+    """Random ones without a `folder`. The first rank shows how many have been read."""
+    weights: Weights
+    if folder is None:
+        weights = DummyWeights(entries, fp8, placement)
+    else:
+        weights = CheckpointWeights(folder, naming, entries, fp8, placement)
+    total, quiet = sum(entry.held_values for entry in entries.values()), placement.groups.tensor.rank > 0
+    # The delay keeps a load that is over at once out of the log.
+    with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, disable=quiet) as bar:
+        weights.on_read = bar.update
+        yield weights

@@ -1,0 +1,104 @@
+"""Windows, compressors and their attention in plain torch: the CPU path, and the definition of the kernels.
+
+Sums are taken in float64 and rounded once, so that a token's result is the same in any batch.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from baton_kernels.attention.reference import TILE_VALUES
+from baton_kernels.batch import Batch
+from baton_kernels.cache.interface import Norm
+from baton_kernels.cache.reference import normalise, wide_dtype
+from baton_kernels.compressed.interface import Compressor, Entries
+from baton_kernels.compressed.layout import PagedRows
+from baton_kernels.compressed.rows import fetch, find, store
+
+
+def finished_entries(positions: torch.Tensor, ratio: int) -> torch.Tensor:
+    """How many entries each token may attend to."""
+    return (positions + 1) // ratio
+
+
+class TorchCompressed:
+    name = "torch"
+
+    def queries(self, q: torch.Tensor, eps: float | None, cos_sin: torch.Tensor, batch: Batch) -> torch.Tensor:
+        wide = q.to(wide_dtype(q.device))
+        if eps is not None:
+            wide = F.rms_norm(wide, wide.shape[-1:], eps=eps)
+        return _turned(wide, cos_sin, batch.positions).to(q.dtype)
+
+    def write_window(
+        self, rows: torch.Tensor, norm: Norm, cos_sin: torch.Tensor, window: PagedRows, batch: Batch
+    ) -> None:
+        turned = _turned(normalise(rows, norm)[:, None], cos_sin, batch.positions)[:, 0]
+        store(window, find(window, batch.sequences, batch.positions[:, None])[:, 0], turned)
+
+    def compress(
+        self, inputs: torch.Tensor, compressor: Compressor, state: PagedRows, entries: PagedRows, batch: Batch
+    ) -> None:
+        ratio = compressor.ratio
+        values, gates = inputs.chunk(2, 1)
+        rows = torch.cat((values, gates + compressor.bias[batch.positions % ratio]), 1)
+        store(state, find(state, batch.sequences, batch.positions[:, None])[:, 0], rows)
+
+        ends_group = (batch.positions >= 0) & (batch.positions % ratio == ratio - 1)
+        sequences, positions = batch.sequences[ends_group], batch.positions[ends_group]
+        if not len(positions):
+            return
+        slots = find(state, sequences, _last(positions, 2 * ratio if compressor.overlaps else ratio))
+        group = fetch(state, slots, wide_dtype(inputs.device)).unflatten(2, (2, -1))  # [groups, tokens, 2, width]
+        if compressor.overlaps:
+            first_halves, second_halves = group.chunk(2, -1)
+            group = torch.cat((first_halves[:, :ratio], second_halves[:, ratio:]), 1)
+        weights = group[:, :, 1].masked_fill(slots[..., None] < 0, -torch.inf).softmax(1)
+        folded = normalise((weights * group[:, :, 0]).sum(1), compressor.norm)
+        turned = _turned(folded[:, None], compressor.cos_sin, positions + 1 - ratio)[:, 0]
+        store(entries, find(entries, sequences, positions[:, None] // ratio)[:, 0], turned)
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        sinks: torch.Tensor,
+        cos_sin: torch.Tensor,
+        window: PagedRows,
+        window_tokens: int,
+        entries: Entries | None,
+        batch: Batch,
+    ) -> torch.Tensor:
+        sources = [(window, find(window, batch.sequences, _last(batch.positions, window_tokens)))]
+        if entries:
+            sources.append((entries.rows, _all_finished(entries, batch) if entries.chosen is None else entries.chosen))
+        width, wide = sum(slots.shape[1] for _, slots in sources), wide_dtype(q.device)
+        step = max(1, TILE_VALUES // (width * max(q.shape[1:])))
+        out = torch.empty_like(q)
+        for start in range(0, len(q), step):
+            tile = slice(start, start + step)
+            rows = torch.cat([fetch(paged, slots[tile], wide) for paged, slots in sources], 1)
+            is_missing = torch.cat([slots[tile] < 0 for _, slots in sources], 1)
+            scores = (q[tile].to(wide) @ rows.mT * q.shape[2] ** -0.5).masked_fill_(is_missing[:, None], -torch.inf)
+            with_sinks = torch.cat((scores, sinks.to(wide).expand(len(scores), -1)[..., None]), 2)
+            mixed = with_sinks.softmax(2)[..., :-1] @ rows
+            out[tile] = _turned(mixed, cos_sin, batch.positions[tile], direction=-1)
+        return out
+
+
+def _last(positions: torch.Tensor, count: int) -> torch.Tensor:
+    """[tokens, count]: the positions that end in each token's own. They are negative before a sequence's start."""
+    return positions[:, None] + torch.arange(1 - count, 1, device=positions.device)
+
+
+def _all_finished(entries: Entries, batch: Batch) -> torch.Tensor:
+    counts = finished_entries(batch.positions, entries.ratio)
+    every = torch.arange(int(counts.max()), device=counts.device)
+    return find(entries.rows, batch.sequences, torch.where(every < counts[:, None], every, -1))
+
+
+def _turned(x: torch.Tensor, cos_sin: torch.Tensor, positions: torch.Tensor, direction: int = 1) -> torch.Tensor:
+    """`x` is [tokens, heads, dim]."""
+    unturned, pairs = x.split([x.shape[2] - cos_sin.shape[1], cos_sin.shape[1]], 2)
+    cos, sin = cos_sin[positions.clamp_min(0), None].chunk(2, 2)
+    even, odd, sin = pairs[..., 0::2], pairs[..., 1::2], sin * direction
+    pairs = torch.stack((even * cos - odd * sin, even * sin + odd * cos), 3)
+    return torch.cat((unturned, pairs.flatten(2)), 2)

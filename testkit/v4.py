@@ -1,0 +1,76 @@
+"""What it takes to turn transformers' DeepSeek-V4 into a checkpoint as DeepSeek publishes it."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from testkit.configs import V4_QUANTIZATION
+
+WEIGHTS = "model.safetensors"
+BLOCK, FP4_GROUP = 128, 32
+FP8_MATRICES = (".wq_a.", ".wq_b.", ".attn.wkv.", ".wo_a.", ".wo_b.", "experts.")
+_RENAMED = {"embed_tokens.": "embed.", "lm_head.": "head.", "hc_head.hc_": "hc_head_", ".attn.norm.": ".attn.kv_norm."}
+
+
+def publish(folder: Path, config: dict[str, Any], generator: torch.Generator) -> None:
+    """`save_pretrained` writes names and config keys of its own. The tensors that only V4 has get telling values."""
+    tensors = {}
+    for name, tensor in sorted(load_file(folder / WEIGHTS).items()):
+        name = name.removeprefix("model.")
+        for theirs, published in _RENAMED.items():
+            name = name.replace(theirs, published)
+        if name.endswith("tid2eid"):
+            ranking = torch.rand(len(tensor), config["n_routed_experts"], generator=generator).argsort(1)
+            tensor = ranking[:, : tensor.shape[1]]
+        elif name.endswith(("ape", "attn_sink", "_base")):
+            tensor = torch.randn(tensor.shape, generator=generator)
+        elif name.endswith("_scale"):
+            tensor = tensor + 1
+        tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "deepseek_v4"}))
+
+
+def quantise(plain: Path, folder: Path, base: bool = False) -> Path:
+    """Write `plain` with fp8 matrices, fp4 experts, ue8m0 scales and a drafter. `plain` is rounded to the same values.
+
+    A `base` model has fp8 experts, and float32 scales.
+    """
+    shutil.copytree(plain, folder, dirs_exist_ok=True)
+    generator, stored, rounded = torch.Generator().manual_seed(0), {"mtp.0.e_proj.weight": torch.zeros(3, 5)}, {}
+    for name, tensor in load_file(folder / WEIGHTS).items():
+        stored[name], rounded[name] = tensor.clone(), tensor.clone()
+        if any(word in name for word in FP8_MATRICES):
+            encode = _random_fp4 if ".experts." in name and not base else _as_fp8
+            stored[name], scales, rounded[name] = encode(tensor, generator)
+            stored[name.removesuffix("weight") + "scale"] = scales if base else scales.to(torch.float8_e8m0fnu)
+    save_file(rounded, plain / WEIGHTS, metadata={"format": "pt"})
+    (folder / WEIGHTS).unlink()
+    save_file(stored, folder / WEIGHTS)
+    quantization = {"quantization_config": V4_QUANTIZATION, "expert_dtype": "fp8" if base else "fp4"}
+    (folder / "config.json").write_text(json.dumps(json.loads((plain / "config.json").read_text()) | quantization))
+    return folder
+
+
+def _as_fp8(matrix: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Its values, its scales and what they stand for. A block that is read with its neighbour's scale shows."""
+    rows, columns = (torch.arange(size) // BLOCK for size in matrix.shape)
+    octaves = torch.randint(4, (int(rows[-1]) + 1, int(columns[-1]) + 1), generator=generator)
+    scales = 2.0 ** ((matrix.abs().max() / 448).log2().ceil() + octaves)
+    values = (matrix / scales[rows][:, columns]).to(torch.float8_e4m3fn)
+    return values, scales, values.float() * scales[rows][:, columns]
+
+
+def _random_fp4(like: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The same for a new matrix of about the same spread, in which every nibble occurs."""
+    nibbles = torch.randint(16, like.shape, generator=generator)
+    sign, exponent, half = nibbles >> 3, nibbles >> 1 & 3, (nibbles & 1) / 2
+    numbers = torch.where(exponent == 0, half, (1 + half) * 2.0 ** (exponent - 1)) * (1 - 2 * sign)
+    octaves = torch.randint(-1, 2, (len(like), like.shape[1] // FP4_GROUP), generator=generator)
+    scales = 2.0 ** ((like.std() / numbers.std()).log2().round() + octaves)
+    pairs = (nibbles[:, 0::2] + 16 * nibbles[:, 1::2]).to(torch.uint8).view(torch.int8)
+    return pairs, scales, numbers * scales.repeat_interleave(FP4_GROUP, 1)

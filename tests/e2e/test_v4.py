@@ -1,0 +1,100 @@
+"""DeepSeek-V4 through the whole stack against transformers: its windows and state must survive every journey."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from testkit.checkpoints import TOP_K, greedy, make_checkpoint
+from testkit.client import stream, tokens_of
+from testkit.cluster import Cluster, wait_until
+from tests.e2e.answers import COUNT, complete, prompt, together, tokens
+from tests.e2e.legs import direct, request, tokens_made
+
+EXACT = ("--device", "cpu", "--kv-cache-dtype", "unquantized")
+# Inside a group of 4, on its edge, crossing top-k and then a group of 128 while decoding, on that group's edge, on a
+# block's edge, and several windows long.
+LENGTHS = [1, 6, 8, TOP_K - 2, 123, 128, 256, 601]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return make_checkpoint("v4", tmp_path_factory.mktemp("v4"))
+
+
+@pytest.fixture(scope="module")
+def cases(folder):
+    prompts = [prompt(length) for length in LENGTHS]
+    return prompts, [greedy(folder, ids, COUNT) for ids in prompts]
+
+
+@pytest.fixture(scope="module")
+def served(folder):
+    with Cluster() as cluster:
+        yield cluster.serve("--model", folder, *EXACT, "--num-pages", 8, "--max-num-batched-tokens", 330)
+
+
+def cached_tokens(server, folder, ids):
+    answer = complete(server, ids)
+    assert answer["choices"][0]["token_ids"] == greedy(folder, ids, COUNT)
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_greedy_tokens_are_transformers_alone_or_batched_and_the_handoff_copies_nothing(served, cases):
+    prompts, wanted = cases
+    assert [tokens(served, ids, cache_salt="alone") for ids in prompts] == wanted
+    assert direct(served, "decode").metric("baton:prefix_cache_queries_total") == 0, "it computed a prompt"
+    assert together(served, prompts) == wanted
+    (cache,) = served.wait_idle()["caches"]
+    assert (cache["leases_refused"], cache["leases_expired"], cache["bytes_pulled"]) == (0, 0, 0)
+
+
+def test_each_turn_of_a_chat_starts_from_the_last_block_of_the_turn_before(served, folder):
+    first = prompt(300, seed=1)
+    second = first + greedy(folder, first, COUNT) + prompt(195)
+    third = second + greedy(folder, second, COUNT) + prompt(9)  # the second's answer crosses token 512
+    assert [cached_tokens(served, folder, ids) for ids in (first, second, third)] == [0, 256, 512]
+    served.wait_idle()
+
+
+def test_preempted_requests_give_the_same_tokens(served, folder):
+    decode, prompts = direct(served, "decode"), [prompt(500, seed) for seed in range(3)]
+    before = decode.metric("baton:num_preemptions_total")
+    choices = complete(decode, prompts, max_tokens=24)["choices"]  # each needs a third block, and there are eight
+    assert [choice["token_ids"] for choice in choices] == [greedy(folder, ids, 24) for ids in prompts]
+    assert decode.metric("baton:num_preemptions_total") > before
+    served.wait_idle()
+
+
+def test_a_stream_outlives_its_decode_worker(served, folder):
+    decode, body = direct(served, "decode"), request(100, max_tokens=100)
+    made = tokens_made(decode)
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(stream, served, **body | {"stream": True})
+        wait_until(lambda: tokens_made(decode) > made + 30, "the answer to be under way")
+        os.kill(decode.pid, signal.SIGKILL)
+        assert tokens_of(answer.result()) == greedy(folder, body["prompt"], 100)
+    assert served.metric("baton:resumes_total") == 1
+    served.wait_idle()
+
+
+@pytest.mark.parametrize(("transport", "ranks"), [("mapped", 2), ("nixl", 1)])
+def test_windows_and_state_cross_between_two_caches(folder, cases, transport, ranks):
+    if transport == "nixl":
+        pytest.importorskip("nixl")
+    prompts, wanted = cases
+    with Cluster(env={"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}) as cluster:
+        router, flags = cluster.router(), ("--model", folder, *EXACT, "--num-pages", 32, "--transport", transport)
+        cluster.worker("prefill", *flags, "--tensor-parallel-size", ranks, router=router)
+        decode = cluster.worker("decode", *flags, router=router)
+        router.wait_ready(workers=2)
+        assert tokens(router, prompts[-1]) == wanted[-1]
+        # After 601 tokens, in float32 values. Rows are 96 wide and keys 32, and two layers have each ratio.
+        entries = 3 * 2 * (64 * (96 + 32) + 2 * 96)
+        windows = 3 * 5 * 64 * 96
+        state = 2 * (16 * 4 * (96 + 32) + 96 * 2 * 96)
+        assert max(cache["bytes_pulled"] for cache in router.wait_idle()["caches"]) == 4 * (entries + windows + state)
+        assert together(router, prompts) == wanted
+        assert decode.metric("baton:prefix_cache_queries_total") == 0, "the decode worker computed a prompt"
+        router.wait_idle()

@@ -1,0 +1,112 @@
+"""DeepSeek-V4's checkpoints, configs and sizes."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from baton_workers.models.families import read_family
+from baton_workers.models.interface import Placement
+from baton_workers.parallel.groups import Groups
+from testkit.checkpoints import reference_logits
+from testkit.configs import V4_QUANTIZATION, v4_flash_config
+from tests.models.checks import held_bytes, on_gpus, peak_bytes, refusal
+from tests.models.files import copy_with, edit_tensors
+from tests.models.harness import CPU, Harness, random_tokens
+
+TOKENS = random_tokens(150)
+EXPERT, TABLE = "layers.1.ffn.experts.3.w2", "layers.0.ffn.gate.tid2eid"
+
+
+@pytest.fixture
+def flash(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(v4_flash_config()))
+    return read_family(tmp_path)
+
+
+@pytest.mark.parametrize(("base", "held_as"), [(False, torch.uint8), (True, torch.float8_e4m3fn)])
+def test_a_published_checkpoint_equals_transformers_on_the_same_values(quantised_v4, base, held_as):
+    folder, plain = quantised_v4(base)
+    harness = Harness(folder)
+    torch.testing.assert_close(harness.run(TOKENS, [140]), reference_logits(plain, TOKENS), atol=2e-4, rtol=0)
+    assert harness.model.layers[1].experts.experts.down.values.dtype == held_as
+
+
+def test_flash_has_its_published_sizes(flash):
+    entries = flash.manifest(Groups()).values()
+    assert sum(math.prod(entry.shape) for entry in entries) == pytest.approx(284e9, rel=2e-3)
+    assert flash.weight_bytes(on_gpus(1)) == pytest.approx(156.5e9, rel=5e-3)  # without the drafter
+    pools = flash.pools(Placement(CPU, torch.bfloat16, "fp8"))
+    assert sum(len(pool.layers) * pool.row_bytes / pool.row_tokens for pool in pools if not pool.kept) == 3850.25
+    assert [pool.layer_bytes for pool in pools if pool.row_bytes == 584] == [65 * 576, 65 * 576, 3 * 576]
+
+
+def test_a_gpu_and_the_plain_fp8_layout_are_refused(flash):
+    assert "no GPU kernels for DeepSeek-V4" in refusal(flash.pools, on_gpus(8))
+    assert "no fp8-plain layout" in refusal(flash.pools, Placement(CPU, torch.float32, "fp8-plain"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"model_type": "deepseek_v41"}, "DeepSeek-V4.1 is another architecture"),
+        ({"compress_ratios": None}, "compress_ratios is missing"),
+        ({"compress_ratios": [0, 2, 1, 4, 4]}, "compress_ratios must be a list of 0, 4 and 128"),
+        ({"compress_ratios": [0, 4]}, "a ratio for each of the 5 layers"),
+        ({"num_hidden_layers": 1}, "at least one layer entries"),
+        ({"o_groups": 3}, "a multiple of o_groups"),
+        ({"qk_rope_head_dim": 96}, "less than head_dim"),
+        ({"moe_intermediate_size": None}, "moe_intermediate_size is missing"),
+        ({"num_experts_per_tok": 9}, "more than n_routed_experts"),
+        ({"scoring_func": "sigmoid"}, "'sigmoid' is not supported"),
+        ({"expert_dtype": "nvfp4"}, "'nvfp4' is not supported"),
+        ({"quantization_config": V4_QUANTIZATION}, "o_lora_rank must be a multiple of the fp8 block"),
+    ],
+)
+def test_a_bad_config_is_refused_in_one_line(checkpoint, tmp_path, fields, words):
+    assert words in refusal(read_family, copy_with(checkpoint("v4"), tmp_path, **fields))
+
+
+def changed(name, change):
+    return lambda tensors: tensors.update({name: change(tensors[name])})
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda tensors: tensors.pop(f"{EXPERT}.scale"), f"{EXPERT}.scale is missing"),
+        (lambda tensors: tensors.pop("layers.0.attn.wo_a.scale"), "layers.0.attn.wo_a.scale is missing"),
+        (lambda tensors: tensors.update({"layers.0.ffn.gate.bias": torch.ones(4)}), "gate.bias is unexpected"),
+        (changed(f"{EXPERT}.scale", torch.Tensor.float), f"{EXPERT}.scale has the unsupported type F32"),
+        (changed(f"{EXPERT}.weight", lambda pairs: pairs.repeat(1, 2)), "has shape [160, 288], not [160, 144]"),
+        (changed(TABLE, lambda table: table + 1), f"{TABLE} has values outside 0 to 3"),
+        (changed(TABLE, torch.Tensor.float), f"{TABLE} has the unsupported type F32"),
+    ],
+)
+def test_a_wrong_tensor_is_named(quantised_v4, tmp_path, change, words):
+    edit_tensors(copy_with(quantised_v4(False)[0], tmp_path), change)
+    assert words in refusal(Harness, tmp_path)
+
+
+@pytest.mark.parametrize(("base", "said"), [(False, "fp8"), (True, None)])
+def test_experts_of_another_type_than_the_config_says_are_refused(quantised_v4, tmp_path, base, said):
+    assert "expert_dtype" in refusal(Harness, copy_with(quantised_v4(base)[0], tmp_path, expert_dtype=said))
+
+
+def test_dummy_weights_are_repeatable_and_sane(quantised_v4):
+    first, second = (Harness(quantised_v4(False)[0], "fp8", dummy=True).run(TOKENS) for _ in range(2))
+    assert torch.equal(first, second)
+    assert 0.5 < first.std() < 2
+
+
+def test_weight_bytes_bounds_what_the_model_holds(quantised_v4, tmp_path):
+    harness = Harness(copy_with(quantised_v4(False)[0], tmp_path, max_position_embeddings=512), dtype=torch.bfloat16)
+    held = held_bytes(harness.model, set())
+    assert held <= harness.family.weight_bytes(harness.placement) <= 1.5 * held
+
+
+def test_step_bytes_bounds_a_full_step(checkpoint):
+    harness = Harness(checkpoint("v4", num_hidden_layers=3), "fp8", context=2100, sequences=1)
+    peak = peak_bytes(harness, random_tokens(2100))
+    assert 1 << 20 < peak < harness.family.step_bytes(harness.placement, harness.limits)

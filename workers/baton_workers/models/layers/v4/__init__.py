@@ -1,0 +1,1 @@
+"""The layers that only DeepSeek-V4 has."""

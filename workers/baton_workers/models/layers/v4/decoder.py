@@ -1,0 +1,81 @@
+"""V4's forward pass. Its residual is several streams, which hyper-connections lead into and out of each layer."""
+
+import torch
+
+from baton_kernels.batch import Batch
+from baton_kernels.hyper.interface import Connection
+from baton_workers.models.interface import PagedCache
+from baton_workers.models.layers.v4.attention import Attention, attention_tensors
+from baton_workers.models.layers.v4.config import Config
+from baton_workers.models.layers.v4.context import Context
+from baton_workers.models.layers.v4.experts import MixtureOfExperts, expert_tensors
+from baton_workers.models.layers.vocabulary import Vocabulary, vocabulary_tensors
+from baton_workers.models.loading.manifest import Entries, Entry, under
+from baton_workers.models.loading.weights import Weights
+from baton_workers.parallel.groups import Groups
+
+
+def decoder_tensors(config: Config, groups: Groups) -> Entries:
+    streams = config.hc_mult
+    yield from vocabulary_tensors(config, groups.tensor)
+    yield from _connection_tensors(config, "hc_head", [streams])
+    yield "norm.weight", Entry((config.hidden_size,))
+    for layer, ratio in enumerate(config.ratios):
+        for part in ("attn", "ffn"):
+            yield from _connection_tensors(config, f"layers.{layer}.hc_{part}", [streams, streams, streams**2])
+            yield f"layers.{layer}.{part}_norm.weight", Entry((config.hidden_size,))
+        yield from under(f"layers.{layer}.attn", attention_tensors(config, ratio, groups.tensor))
+        yield from under(f"layers.{layer}.ffn", expert_tensors(config, layer, groups))
+
+
+def _connection_tensors(config: Config, name: str, logits: list[int]) -> Entries:
+    yield f"{name}_fn", Entry((sum(logits), config.hc_mult * config.hidden_size), "float32")
+    yield f"{name}_scale", Entry((len(logits),), "float32")
+    yield f"{name}_base", Entry((sum(logits),), "float32")
+
+
+def _read_connection(config: Config, weights: Weights, name: str) -> Connection:
+    matrix, scale, base = (weights.tensor(f"{name}_{part}") for part in ("fn", "scale", "base"))
+    return Connection(matrix, scale, base, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
+
+
+class Block:
+    def __init__(self, ctx: Context, weights: Weights, layer: int) -> None:
+        self.ctx, name = ctx, f"layers.{layer}"
+        self.attention_connection = _read_connection(ctx.config, weights, f"{name}.hc_attn")
+        self.attention_norm = weights.tensor(f"{name}.attn_norm.weight")
+        self.attention = Attention(ctx, weights, f"{name}.attn", layer)
+        self.experts_connection = _read_connection(ctx.config, weights, f"{name}.hc_ffn")
+        self.experts_norm = weights.tensor(f"{name}.ffn_norm.weight")
+        self.experts = MixtureOfExperts(ctx, weights, f"{name}.ffn", layer)
+
+    def __call__(self, streams: torch.Tensor, tokens: torch.Tensor, cache: PagedCache, batch: Batch) -> torch.Tensor:
+        hyper, dense, eps = self.ctx.hyper, self.ctx.dense, self.ctx.config.rms_norm_eps
+        x, shares = hyper.read(streams, self.attention_connection)
+        y = self.attention(dense.rms_norm(x, self.attention_norm, eps), cache, batch)
+        streams = hyper.write(streams, y, shares)
+        x, shares = hyper.read(streams, self.experts_connection)
+        y = self.experts(dense.rms_norm(x, self.experts_norm, eps), tokens, batch)
+        return hyper.write(streams, y, shares)
+
+
+class Decoder:
+    """A `Model`."""
+
+    def __init__(self, ctx: Context, weights: Weights) -> None:
+        self.ctx, self.backends = ctx, ctx.backends
+        self.vocabulary = Vocabulary(ctx.config, ctx.dense, ctx.groups.tensor, weights)
+        self.layers = [Block(ctx, weights, layer) for layer in range(ctx.config.num_hidden_layers)]
+        self.connection = _read_connection(ctx.config, weights, "hc_head")
+        self.norm = weights.tensor("norm.weight")
+
+    def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
+        ctx = self.ctx
+        streams = self.vocabulary.embed(tokens)[:, None].expand(-1, ctx.config.hc_mult, -1)
+        for block in self.layers:
+            streams = block(streams, tokens, cache, batch)
+        merged = ctx.hyper.merge(streams, self.connection)
+        return ctx.dense.rms_norm(merged, self.norm, ctx.config.rms_norm_eps).values
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.vocabulary.logits(hidden)
