@@ -49,6 +49,7 @@ class ChaosSettings(Settings):
     kills: int = Field(default=50, ge=1, description="SIGKILLs")
     hangs: int = Field(default=5, ge=0, description="SIGSTOPs")
     disconnects: int = Field(default=200, ge=0, description="further requests, whose clients leave")
+    kind: str = Field(default="v32", description="of tiny model, such as v4")
     seed: int = Field(default=0, description="of the requests and the faults")
     kv_cache_dtype: str = Field(default="unquantized", description="the cache's layout")
     json_file: Path | None = Field(default=None, alias="json", description="where to write the figures")
@@ -178,7 +179,7 @@ def main() -> None:
     settings = flags.parse(ChaosSettings, prog="benchmarks/chaos.py")
     with Cluster() as cluster, ThreadPoolExecutor(CLIENTS) as clients:
         router = cluster.serve(
-            *("--model", make_checkpoint("v32", cluster.folder / "model"), "--device", "cpu"),
+            *("--model", make_checkpoint(settings.kind, cluster.folder / "model"), "--device", "cpu"),
             *("--prefill", PREFILL, "--decode", DECODE, "--retry-seconds", 150),
             *("--num-pages", PAGES, "--kv-cache-dtype", settings.kv_cache_dtype),
         )
