@@ -7,7 +7,7 @@ from baton_protocol.openai import MAX_N
 from baton_runtime import bodies
 from baton_workers.api.prompts import PromptReader
 from testkit import loads
-from testkit.client import error_of, text_of, whole
+from testkit.client import error_of, stream, text_of, whole
 from testkit.cluster import wait_until
 from tests.api.scripted import HELLO, ScriptedEngine
 
@@ -35,7 +35,10 @@ def test_each_prompts_echo_is_handed_off_once_and_reaches_all_its_choices(bench,
     body = {"prompt": ["first", "second"], "echo": True, "logprobs": 1, "n": 3, "max_tokens": 3, "seed": 1}
     handed = [choice["disaggregated_params"]["echo"] for choice in prefill.context_leg(body)["choices"]]
     assert [echo and echo["text"] for echo in handed] == ["first", None, None, "second", None, None]
-    assert whole(router, **body)["choices"] == prefill.whole(body)["choices"]
+    for max_tokens in (0, 1, 3):  # the shorter ones end in prefill
+        body["max_tokens"] = max_tokens
+        assert whole(router, **body)["choices"] == prefill.whole(body)["choices"]
+        assert text_of(stream(router, **body), 5) == text_of(prefill.whole(body), 5)
 
 
 def test_tokenize_calls_are_counted_run_one_at_a_time_and_hold_up_no_prompt(bench, tmp_path, monkeypatch):

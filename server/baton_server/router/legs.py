@@ -3,6 +3,7 @@
 import secrets
 from typing import Any
 
+import msgspec
 import orjson
 
 from baton_protocol import chunks
@@ -13,6 +14,8 @@ from baton_server.router.transcript import Transcript
 from baton_server.router.worker import Worker
 
 Json = dict[str, Any]
+_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 
 
 class Legs:
@@ -40,7 +43,7 @@ class Legs:
     def take_context(self, worker: Worker, raw: bytes) -> None:
         """Raises what an error in place of the choices means."""
         ids, rest = split_ids(raw)
-        reply = orjson.loads(rest)
+        reply = _read_reply(rest)
         if "error" in reply or ids is None:
             raise worker.error(400, rest)
         self._ids, self._context = ids, reply
@@ -78,6 +81,21 @@ class Legs:
 
     def _body(self, prompt: bytes, params: Json | list[Json], *, stream: bool) -> bytes:
         return _merged(prompt, self._fields, orjson.dumps({"stream": stream, "disaggregated_params": params}))
+
+
+def _read_reply(raw: bytes | msgspec.Raw) -> Json:
+    """An object of a context leg's reply. Scored prompts may be millions of values, so they are not parsed."""
+    members: Json = {}
+    for name, value in _MEMBERS.decode(raw).items():
+        if name in ("logprobs", "echo"):
+            members[name] = orjson.Fragment(bytes(value))
+        elif name == "choices":
+            members[name] = [_read_reply(choice) for choice in _ITEMS.decode(value)]
+        elif name == "disaggregated_params":
+            members[name] = _read_reply(value)
+        else:
+            members[name] = msgspec.json.decode(value)
+    return members
 
 
 def _merged(*objects: bytes) -> bytes:
