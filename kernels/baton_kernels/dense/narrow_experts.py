@@ -15,9 +15,9 @@ from baton_kernels.dense.rowwise import GROUP, Rows
 
 FEW_ROWS, MANY_ROWS = 16, 64  # of a tile
 COLUMNS = 64
-STAGES = 4
+STAGES = 5
 # The card is not full while the last blocks end. Splitting the depth shortens them, unless there are many anyway.
-UP_PARTS, ENOUGH_BLOCKS = 4, 48  # at most, and for each multiprocessor
+UP_PARTS, ENOUGH_BLOCKS = 4, 12  # at most, and for each multiprocessor
 # A depth of so few steps never fills a pipeline, so a block takes a run of tiles.
 SHALLOW_STEPS, SHALLOW_STAGES, LONGEST_RUN, SHALLOW_BLOCKS = 4, 3, 8, 2
 AHEAD_VALUES = 32768  # of a block's weights. What all blocks ask for in advance must stay in L2 until they read it

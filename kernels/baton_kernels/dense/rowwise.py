@@ -16,7 +16,7 @@ GROUP = tl.constexpr(WEIGHT_BLOCK)
 LARGEST = tl.constexpr(FP8_MAX)
 SCALE_ROWS = 128  # this many rows of scales can be read at once, from any row
 COUNTS = tl.constexpr(MOST_EXPERTS + 1)
-GROUPS_PER_BLOCK = 8
+PARTS_BLOCK, WHOLE_BLOCK = (8, 8), (16, 4)  # the most groups and warps in a block; parts take more registers
 SUM_COLUMNS = 1024  # for one block
 NORM_REGISTERS = 64  # so that four rows share a multiprocessor
 
@@ -95,10 +95,12 @@ def _prepare(
 def prepare(parts: torch.Tensor, out: Rows, gated: bool = False) -> Rows:
     """Fill `out` with the sum of `parts`, or if `gated` with silu(its first half) * its second half."""
     rows, width = out.values.shape
-    groups = 2 if gated else GROUPS_PER_BLOCK
+    most_groups, most_warps = PARTS_BLOCK if parts.dtype == torch.float32 else WHOLE_BLOCK
+    groups = min(most_groups, triton.next_power_of_2(triton.cdiv(width, WEIGHT_BLOCK)))
     _prepare[rows, triton.cdiv(width, groups * WEIGHT_BLOCK)](
-        *describe(parts), *out, out.pitch, width, gated, groups, num_warps=2, launch_pdl=chain.overlaps(parts.device)
-    )
+        *describe(parts), *out, out.pitch, width, gated, groups,
+        num_warps=min(groups, most_warps), launch_pdl=chain.overlaps(parts.device),
+    )  # fmt: skip
     return out
 
 

@@ -21,8 +21,8 @@ HEAD_BLOCK = 16
 TILE_VALUES = 128 * 128  # of `key_up` in one block
 READ_TOKENS = 16
 STORE_WARPS = 4  # for a token whose products come in parts; a step of whole ones has tokens enough for one each
-# Beyond these many pairs of a token and a head, cuBLAS is the faster.
-MOST_ABSORBED, MOST_READ = 1 << 13, 1 << 12
+# Beyond this many tokens, and this many groups of values to read, cuBLAS is the faster.
+MOST_ABSORBED, MOST_READ = 256, 2048
 # Each product is rounded, as in the twins of the cache operations.
 OPTIONS = {"launch_pdl": True, "enable_fp_fusion": False}
 
@@ -61,7 +61,7 @@ class FusedLatent(UnfusedLatent):
         self, q: torch.Tensor, key_up: torch.Tensor, rope: Rope, index: IndexQueries | None, batch: Batch
     ) -> tuple[torch.Tensor, Prepared | None]:
         tokens, (heads, nope, latent) = len(q), key_up.shape
-        if tokens * heads > MOST_ABSORBED:
+        if tokens > MOST_ABSORBED:
             return super().absorb(q, key_up, rope, index, batch)
         out = q.new_empty((tokens, heads, self.layout.key_dim))
         columns = min(latent, TILE_VALUES // triton.next_power_of_2(nope))

@@ -15,6 +15,10 @@ from baton_workers.models.loading.manifest import Entries, Entry, share, under
 from baton_workers.models.loading.weights import Weights, stack
 from baton_workers.parallel.groups import Groups
 
+# As one more expert of the stack, a shared one needs no launches of its own. But it is then read again for every few
+# tokens, which costs a wider one more than the launches.
+WIDEST_STACKED = 512
+
 
 class MoeConfig(DecoderConfig):
     first_k_dense_replace: CountOrZero = 0
@@ -97,8 +101,7 @@ class MixtureOfExperts:
         routed = (read_mlp(weights, f"{block}.mlp.experts.{number}") for number in mine)
         first = next(routed)
         shared = [read_mlp(weights, f"{block}.{spec.shared.name}")] if spec.shared else []
-        # As one more expert of the stack, the shared one needs no launches of its own.
-        stacked = [mlp for mlp in shared if self.one_sum and _alike(mlp, first)]
+        stacked = [mlp for mlp in shared if self.one_sum and spec.width <= WIDEST_STACKED and _alike(mlp, first)]
         gate_up, down = map(ctx.dense.pack, stack(chain([first], routed, stacked), len(mine) + len(stacked)))
         self.experts = Experts(gate_up, down, mine.start, shared=bool(stacked))
         self.shared = Mlp(ctx, *shared[0]) if shared and not stacked else None
