@@ -21,6 +21,7 @@ WRITERS = {
     folders.chatml: calls.write_json,
     folders.glm: calls.write_glm,
     folders.deepseek: calls.write_dsml,
+    folders.v4: calls.write_v4,
     folders.v3: calls.write_v3,
     folders.v31: calls.write_v31,
 }

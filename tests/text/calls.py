@@ -24,6 +24,12 @@ def write_dsml(calls):
     return "\n".join(["", "", BLOCK, *(write_invoke(*call) for call in calls), END_BLOCK])
 
 
+def write_v4(calls):
+    return "\n".join(
+        ["", "", "<｜DSML｜tool_calls>", *(write_invoke(*call) for call in calls), "</｜DSML｜tool_calls>"]
+    )
+
+
 def write_glm(calls, gap=""):
     parts = []
     for name, arguments in calls:
@@ -58,6 +64,7 @@ def write_v31(calls):
 
 WRITERS = [
     (Dialect.DSML, write_dsml),
+    (Dialect.DSML_V4, write_v4),
     (Dialect.GLM, write_glm),
     (Dialect.GLM, write_glm_in_lines),
     (Dialect.JSON, write_json),

@@ -68,6 +68,10 @@ def deepseek(folder, model_type="deepseek_v32", template=None):
     return _write(folder, model_type, special, plain, chat_template=template, eos_token={"content": special[1]})
 
 
+def v4(folder):
+    return deepseek(folder, "deepseek_v4")
+
+
 def v3(folder):
     return deepseek(folder, "deepseek_v3", V3_TEMPLATE.replace("CALL", V3_CALL))
 
@@ -76,7 +80,7 @@ def v31(folder):
     return deepseek(folder, "deepseek_v3", V3_TEMPLATE.replace("CALL", V31_CALL))
 
 
-ALL = [chatml, glm, deepseek, v3, v31]
+ALL = [chatml, glm, deepseek, v4, v3, v31]
 
 
 def load(folder, **settings):

@@ -81,6 +81,7 @@ class Dialect(Enum):
     JSON = "json"  # Qwen's, and ours for a model that has none
     GLM = "glm"
     DSML = "dsml"  # DeepSeek-V3.2
+    DSML_V4 = "dsml-v4"
     V3 = "v3"  # DeepSeek-V3 and R1
     V31 = "v3.1"  # DeepSeek-V3.1 and V3.2-Exp
 
@@ -111,6 +112,7 @@ _MARKUP = {
         ),
     ),
     Dialect.DSML: _dsml("function_calls"),
+    Dialect.DSML_V4: _dsml("tool_calls"),
     Dialect.V3: _v3(f"function{V3_SEPARATOR}%(name)s\n```json\n", "\n```", between="\n"),
     Dialect.V31: _v3(f"%(name)s{V3_SEPARATOR}", "", between=""),
 }

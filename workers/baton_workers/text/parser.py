@@ -186,6 +186,7 @@ _AROUND_NAME: dict[Dialect, tuple[tuple[str, ...], tuple[str, ...]]] = {
     Dialect.JSON: (("{", '"name"', ":", '"'), ('"', ",", '"arguments"', ":")),
     Dialect.GLM: ((), ()),
     Dialect.DSML: (('name="',), ('"', ">")),
+    Dialect.DSML_V4: (('name="',), ('"', ">")),
     Dialect.V3: (("function", V3_SEPARATOR), ("```", "json")),
     Dialect.V31: ((), (V3_SEPARATOR,)),
 }

@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from baton_runtime.errors import StartupError
 from baton_runtime.settings import ModelSettings
 from baton_workers.text.deepseek import render_v32
+from baton_workers.text.deepseek_v4 import render_v4
 from baton_workers.text.dialects import CALL, DSML, END_THINK, V3_CALL, Dialect
 from baton_workers.text.schemas import Json
 from baton_workers.text.tool_text import calls_as_text, to_json, with_guide
@@ -33,7 +34,10 @@ class Template:
     knows_tools: bool = True  # the model was trained on calls in its dialect
 
 
-_BUILT_IN = {"deepseek_v32": Template(render_v32, Dialect.DSML, reasons=True)}  # by `model_type`
+_BUILT_IN = {  # by `model_type`
+    "deepseek_v32": Template(render_v32, Dialect.DSML, reasons=True),
+    "deepseek_v4": Template(render_v4, Dialect.DSML_V4, reasons=True),
+}
 
 
 def choose_template(folder: Path, settings: ModelSettings, tokenizer_config: Json, model_type: str) -> Template | None:
@@ -99,7 +103,7 @@ def _jinja(source: str, origin: str) -> Template:
 
 def _dialect_of(source: str) -> Dialect | None:
     if DSML in source:
-        return Dialect.DSML
+        return Dialect.DSML_V4 if "tool_calls>" in source else Dialect.DSML
     if V3_CALL in source:
         return Dialect.V3 if "```json" in source else Dialect.V31
     if "<arg_key>" in source:

@@ -1,0 +1,75 @@
+"""DeepSeek-V4's prompts beside those of DeepSeek's own encoder."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton_protocol.openai import ChatRequest
+from baton_workers.text.dialects import Dialect
+from tests.text import folders
+
+TOOLS = [
+    {"type": "function", "function": {"parameters": {"type": "object"}, "description": "é <b> 100%", "name": "f"}},
+    {"type": "function", "function": {"name": "g", "strict": False}},
+]
+ARGUMENTS = [{}, {"s": 'a "b"\n\n', "n": 1.5}, {"o": {"é": [1, None]}, "yes": True, "empty": ""}]
+
+
+@pytest.fixture(scope="module")
+def v4(tmp_path_factory):
+    return folders.load(folders.v4(tmp_path_factory.mktemp("v4")))
+
+
+def ours(text, messages, **fields):
+    request, vocabulary = ChatRequest(messages=messages, **fields), text.vocabulary("messages")
+    return vocabulary.decode(vocabulary.encode(text.chat().render(request.messages, request).text))
+
+
+def deepseeks(messages, **fields):
+    recipe = pytest.importorskip("deepseek_recipe")
+    request = recipe.ChatCompletionRequest({"model": "DeepSeek-V4-Pro", "messages": messages} | fields)
+    conversation = request.convert(recipe.ConversionOptions(default_thinking_mode=False)).conversation
+    return recipe.DeepseekV4Encoding().render_conversation(conversation).prompt
+
+
+def turn(number, kind):
+    """A role's message, or so many calls and then their results in reverse."""
+    said = {"content": f"語 {number}\n"}
+    if kind == "user":
+        return [said | {"role": kind}]
+    said |= {"role": "assistant", "reasoning_content": f"hm {number}"}
+    if kind == "assistant":
+        return [said]
+    functions = [{"name": "f", "arguments": json.dumps(arguments)} for arguments in ARGUMENTS[:kind]]
+    calls = [{"id": f"{number}.{n}", "type": "function", "function": each} for n, each in enumerate(functions)]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": f"of {call['id']}"} for call in reversed(calls)]
+    return [said | {"tool_calls": calls}, *results]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(
+    systems=st.integers(0, 2),
+    kinds=st.lists(st.sampled_from(["user", "assistant", 1, 3]), min_size=1, max_size=6),
+    tools=st.sampled_from([{}, {"tools": TOOLS}]),
+    effort=st.sampled_from([None, "none", "minimal", "low", "medium", "high", "xhigh", "max"]),
+)
+def test_a_prompt_is_deepseeks_to_the_letter(v4, systems, kinds, tools, effort):
+    messages = [{"role": "system", "content": f"rule {number}"} for number in range(systems)]
+    messages += [message for number, kind in enumerate(kinds) for message in turn(number, kind)]
+    fields = tools | {"reasoning_effort": effort}
+    assert ours(v4, messages, **fields) == deepseeks(messages, **fields)
+
+
+def test_thinking_without_an_effort_asks_for_none_and_a_later_system_message_stays_in_place(v4):
+    messages = [{"role": role, "content": role[0]} for role in ("user", "assistant", "system", "user")]
+    assert ours(v4, messages, thinking=True) == (
+        "<｜begin▁of▁sentence｜><｜User｜>u<｜Assistant｜></think>a<｜end▁of▁sentence｜><｜User｜>s\n\nu<｜Assistant｜><think>"
+    )
+
+
+@pytest.mark.parametrize(("block", "dialect"), [("tool_calls", Dialect.DSML_V4), ("function_calls", Dialect.DSML)])
+def test_a_jinja_template_is_known_by_its_block_of_calls(tmp_path, block, dialect):
+    source = "{{ tools }}{{ messages[0].tool_calls }}<｜DSML｜" + block + ">"
+    assert folders.load(folders.deepseek(tmp_path, template=source)).chat().template.dialect is dialect
