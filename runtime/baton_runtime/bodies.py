@@ -112,12 +112,13 @@ async def read_json(request: Request) -> dict[str, Any]:
 
 def _path(body: Any, error: Any) -> list[str]:
     """Where in the body a validation error is. pydantic's own location also names the members of unions."""
+    is_missing = error["type"] == "missing"
     path = []
-    for step in error["loc"]:
+    for step in error["loc"][:-1] if is_missing else error["loc"]:
         with suppress(LookupError, TypeError):
             body = body[step]
             path.append(str(step))
-    return [*path, str(error["loc"][-1])] if error["type"] == "missing" else path
+    return [*path, str(error["loc"][-1])] if is_missing else path
 
 
 def validate(schema: type[M], body: dict[str, Any]) -> M:

@@ -66,6 +66,7 @@ def test_a_refusal_names_the_field(bench):
         ({}, "messages"),
         ({"messages": [user, {"role": "narrator", "content": "x"}]}, "messages.1.role"),
         ({"messages": [{"content": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": None, "content": "x"}]}, "messages.0.role"),
         ({"messages": [user], "n": 0}, "n"),
         ({"messages": [user], "stop": ["x" * 5000]}, "stop.0"),
         *[({"messages": [user], name: [1]}, name) for name in HANDOFF_FIELDS],

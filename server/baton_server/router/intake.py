@@ -6,18 +6,16 @@ on the loop, a few in each of its turns. Heavy ones go to a child process, which
 
 import asyncio
 import gc
-import multiprocessing
-import subprocess
+import socket
 import sys
-from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection
 
 import msgspec
 from fastapi import Request
 
 from baton_protocol.errors import ApiError
 from baton_runtime import bodies, lifetime, web
+from baton_runtime.channel import Channel
 from baton_runtime.lane import Lane
 from baton_server.router.prepared import Prepared, prepare
 
@@ -87,37 +85,34 @@ class Intake:
 
 class _Child:
     def __init__(self) -> None:
-        self._channel, theirs = multiprocessing.Pipe()
+        ours, theirs = socket.socketpair()
+        self._channel: Channel[_Reply] = Channel(ours, _Reply)
         with theirs:
-            command = [sys.executable, "-P", "-m", __name__]
-            self.process: subprocess.Popen[bytes] = lifetime.start(command, stdin=theirs.fileno())
+            self.process = lifetime.start([sys.executable, "-P", "-m", __name__], stdin=theirs)
 
     def ask(self, question: _Question) -> _Reply:
-        self._channel.send_bytes(msgspec.msgpack.encode(question))
-        return msgspec.msgpack.decode(self._channel.recv_bytes(), type=_Reply)
+        self._channel.send(question)
+        return self._channel.receive()
 
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
 
 
-def _answer(message: bytes) -> bytes:
-    question = msgspec.msgpack.decode(message, type=_Question)
+def _answer(question: _Question) -> _Reply:
     try:
-        reply = _Reply(prepared=prepare(question.path, question.raw, question.content_type, question.max_model_len))
+        return _Reply(prepared=prepare(question.path, question.raw, question.content_type, question.max_model_len))
     except ApiError as error:
-        reply = _Reply(refusal=_Refusal(error.status, error.message, error.param, error.code))
-    return msgspec.msgpack.encode(reply)
+        return _Reply(refusal=_Refusal(error.status, error.message, error.param, error.code))
 
 
 def _serve_parent() -> None:
-    channel = Connection(sys.stdin.fileno())
+    channel: Channel[_Question] = Channel(socket.socket(fileno=sys.stdin.fileno()), _Question)
     gc.freeze()
     gc.disable()  # it would walk a body's million objects again and again while they are made
-    with suppress(EOFError, ConnectionError):
-        while True:
-            channel.send_bytes(_answer(channel.recv_bytes()))
-            gc.collect()
+    for question in channel:
+        channel.send(_answer(question))
+        gc.collect()
 
 
 if __name__ == "__main__":
