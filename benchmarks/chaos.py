@@ -2,7 +2,8 @@
 
     python benchmarks/chaos.py [--requests 2000] [--kills 50] [--hangs 5] [--disconnects 200] [--json FILE]
 
-The requests first run undisturbed. Then they run again in rounds, each with one fault and some clients that leave.
+The requests first run undisturbed. Then they run again in rounds, each with one fault, one awkward load and some
+clients that leave.
 """
 
 import json
@@ -10,15 +11,16 @@ import os
 import random
 import signal
 import sys
-import time
+import threading
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import httpx
 import psutil
 from pydantic import Field
 from tqdm import tqdm
@@ -28,18 +30,15 @@ if not __package__:  # a script has its own folder on its path, not the reposito
 
 from baton_runtime import flags
 from baton_runtime.settings import Settings
-from testkit.checkpoints import VOCABULARY, make_checkpoint
-from testkit.client import abandoned, finish_of, stream, text_of, tokens_of, whole
+from benchmarks.chaos_loads import PAGES, Body, answer, awkward_loads, leave, make_request, outcome
+from testkit.checkpoints import make_checkpoint
 from testkit.cluster import Cluster, Part
 
 CLIENTS = 16
 PREFILL, DECODE = 1, 2  # a lost prefill worker is waited for, and a lost decode worker has a stand-by
 VICTIMS = {"decode": 6, "prefill": 3, "cache": 1}  # the odds of each
-PAGES = 48  # too few for all the clients, so requests also queue and are preempted
+STUCK_SECONDS = 10  # so that a frozen rank does not cost a minute
 FLAT = 1.1  # the most growth after a run's first quarter: a worker's heap steps up when it meets a larger batch
-LETTERS = {"type": "array", "items": {"enum": ["a", "b", "語"]}, "minItems": 3, "maxItems": 9}
-
-Body = dict[str, Any]
 
 
 class ChaosSettings(Settings):
@@ -55,41 +54,6 @@ class ChaosSettings(Settings):
     json_file: Path | None = Field(default=None, alias="json", description="where to write the figures")
 
 
-def make_request(generator: random.Random) -> Body:
-    """Some prompts share a prefix, so that prefix hits and skipped prefills are disturbed too."""
-    shared = random.Random(generator.randrange(8)).choices(range(3, VOCABULARY), k=generator.choice([0, 0, 130, 260]))
-    body: Body = {
-        "prompt": shared + generator.choices(range(3, VOCABULARY), k=generator.randint(1, 100)),
-        "max_tokens": generator.randint(1, 60),
-        "seed": generator.getrandbits(32),
-        "temperature": generator.choice([0, 1]),
-        "stream": generator.random() < 0.75,
-        "return_token_ids": True,
-    }
-    extras: list[Body] = [
-        {},
-        {"n": 2},
-        {"frequency_penalty": 0.8, "repetition_penalty": 1.2},
-        {"stop": ["the", "an"]},
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "letters", "schema": LETTERS}}},
-    ]
-    return body | generator.choice(extras)
-
-
-def answer(router: Part, body: Body) -> Any:
-    """What a client makes of the answer, or the error in its place."""
-    try:
-        pieces = (stream if body["stream"] else whole)(router, **body)
-        return [[part(pieces, index) for part in (tokens_of, text_of, finish_of)] for index in range(body.get("n", 1))]
-    except (AssertionError, ValueError, httpx.HTTPError) as error:
-        return error
-
-
-def leave(router: Part, body: Body, seconds: float) -> None:
-    with abandoned(router, **body | {"max_tokens": 2000, "ignore_eos": True, "stop": None, "response_format": None}):
-        time.sleep(seconds)
-
-
 @dataclass
 class Memory:
     """Each process's resident MiB at each sample, without the shared pages."""
@@ -100,9 +64,10 @@ class Memory:
     def sample(self, served: Part) -> None:
         self.count += 1
         for process in (psutil.Process(served.pid), *served.descendants()):
-            name = next(word for word in process.cmdline() if word.startswith("baton_"))
-            memory = process.memory_info()
-            self.samples.setdefault((name, process.pid), []).append((memory.rss - memory.shared) / 2**20)
+            with suppress(psutil.NoSuchProcess):
+                name = next((word for word in process.cmdline() if word.startswith("baton_")), process.name())
+                memory = process.memory_info()
+                self.samples.setdefault((name, process.pid), []).append((memory.rss - memory.shared) / 2**20)
 
     def sizes(self) -> dict[str, tuple[int, int]]:
         """After a quarter of the run and at its end, for the processes that lived through all of it."""
@@ -110,6 +75,17 @@ class Memory:
         return {
             f"{name} {pid}": (round(sizes[self.count // 4]), round(sizes[-1])) for (name, pid), sizes in lasting.items()
         }
+
+
+def rank_of(worker: int) -> int:
+    (rank,) = [child for child in psutil.Process(worker).children() if "baton_workers.rank" in child.cmdline()]
+    return rank.pid
+
+
+def succeeded(got: Any) -> Any:
+    if isinstance(got, Exception):
+        raise got
+    return got
 
 
 class Chaos:
@@ -120,7 +96,9 @@ class Chaos:
         self.generator.shuffle(self.faults)
         bodies = [make_request(self.generator) for _ in range(settings.requests)]
         self.rounds = [bodies[index :: len(self.faults)] for index in range(len(self.faults))]
-        self.counts = Counter(dict.fromkeys(("requests", "wrong", "lost", "disconnects"), 0))
+        self.loads = awkward_loads(self.generator)
+        self.undisturbed_loads: dict[str, Any] = {}  # what each one's client saw
+        self.counts = Counter(dict.fromkeys(("requests", "wrong", "lost", "disconnects", "awkward loads"), 0))
         self.expired: dict[str, int] = {}  # by cache
 
     def settle(self, memory: Memory) -> None:
@@ -133,8 +111,32 @@ class Chaos:
     def strike(self, number: signal.Signals) -> None:
         (kind,) = self.generator.choices(list(VICTIMS), list(VICTIMS.values()))
         victims = self.router.info()["caches"] if kind == "cache" else self.router.workers(kind)
-        os.kill(self.generator.choice(victims)["pid"], number)
+        pid = self.generator.choice(victims)["pid"]
+        if kind != "cache" and self.generator.random() < 0.5:
+            kind, pid = f"{kind} rank", rank_of(pid)
+        os.kill(pid, number)
         self.counts[f"{number.name} {kind}"] += 1
+
+    def check(self, got: Any, expected: Any) -> None:
+        if got != expected:
+            self.counts["lost" if isinstance(got, Exception) else "wrong"] += 1
+            tqdm.write(f"wanted {expected!r:.2000}\n   got {got!r:.2000}", file=sys.stderr)
+
+    @contextmanager
+    def beside(self, name: str, salt: str) -> Iterator[None]:
+        """Run an awkward load beside the block. Its first run, which must be undisturbed, sets what is right."""
+        round_over = threading.Event()
+        with ThreadPoolExecutor(1) as thread:
+            future = thread.submit(outcome, partial(self.loads[name], self.router, salt, round_over))
+            try:
+                yield
+            finally:
+                round_over.set()
+        if name in self.undisturbed_loads:
+            self.counts["awkward loads"] += 1
+            self.check(future.result(), self.undisturbed_loads[name])
+        else:
+            self.undisturbed_loads[name] = succeeded(future.result())
 
     def disturb(self, bodies: list[Body], wanted: list[Any], number: signal.Signals, leavers: int) -> None:
         generator = self.generator
@@ -150,21 +152,20 @@ class Chaos:
                 self.strike(number)
             got, expected = future.result(), futures[future]
             self.counts["disconnects" if expected is None else "requests"] += 1
-            if got != expected:
-                self.counts["lost" if isinstance(got, Exception) else "wrong"] += 1
-                tqdm.write(f"wanted {expected!r}\n   got {got!r}", file=sys.stderr)
+            self.check(got, expected)
 
     def run(self) -> dict[str, Any]:
         calm, stormy, wanted = Memory(), Memory(), []
-        for bodies in tqdm(self.rounds, "undisturbed"):
+        names = list(self.loads)
+        for index, bodies in enumerate(tqdm(self.rounds, "undisturbed")):
             salted = [body | {"cache_salt": "undisturbed"} for body in bodies]
-            wanted.append(list(self.clients.map(partial(answer, self.router), salted)))
-            if errors := [each for each in wanted[-1] if isinstance(each, Exception)]:
-                raise errors[0]
+            with self.beside(names[index], "undisturbed") if index < len(names) else nullcontext():
+                wanted.append([succeeded(got) for got in self.clients.map(partial(answer, self.router), salted)])
             self.settle(calm)
         for index, number in enumerate(tqdm(self.faults, "disturbed")):
             leavers = len(range(index, self.settings.disconnects, len(self.faults)))  # dealt out to the rounds in turn
-            self.disturb(self.rounds[index], wanted[index], number, leavers)
+            with self.beside(names[index % len(names)], salt=f"round {index}"):
+                self.disturb(self.rounds[index], wanted[index], number, leavers)
             self.settle(stormy)
         return dict(sorted(self.counts.items())) | {
             "legs_retried": self.router.metric("baton:retries_total"),
@@ -180,7 +181,8 @@ def main() -> None:
     with Cluster() as cluster, ThreadPoolExecutor(CLIENTS) as clients:
         router = cluster.serve(
             *("--model", make_checkpoint(settings.kind, cluster.folder / "model"), "--device", "cpu"),
-            *("--prefill", PREFILL, "--decode", DECODE, "--retry-seconds", 150),
+            *("--prefill", PREFILL, "--decode", DECODE, "--retry-seconds", 150, "--stuck-seconds", STUCK_SECONDS),
+            *("--client-timeout", 300),  # a stream goes unread for a whole round, however slow
             *("--num-pages", PAGES, "--kv-cache-dtype", settings.kv_cache_dtype),
         )
         figures = Chaos(settings, router, clients).run()
