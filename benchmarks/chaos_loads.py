@@ -93,7 +93,7 @@ def awkward_loads(generator: random.Random) -> dict[str, Load]:
         "96 choices": partial(_ask, usual | {"prompt": tokens(100), "n": 96}),
         "16 scored choices": partial(_ask, scored | {"prompt": tokens(300), "n": 16}),
         # The echoes fill the sockets' buffers, and the tokens then pile up in the worker.
-        "stream that is read late": partial(_read_late, scored | {"prompt": tokens(960), "n": 32, "max_tokens": 60}),
+        "stream that is read late": partial(_read_late, scored | {"prompt": tokens(960), "n": 32, "max_tokens": 120}),
         "stream that is never read": partial(_hold, lambda router: loads.unread_stream(router, max_tokens=2000)),
         "echoed brackets": partial(_ask, loads.echoed_brackets(1000) | usual | {"max_tokens": 2, "stream": False}),
         "chat of many calls": partial(_refused, loads.many_calls()),
@@ -134,13 +134,15 @@ def _refused(body: Body, router: Endpoint, salt: str, round_over: threading.Even
     return error_of(router.post(path_for(body), **body), 400)["code"]
 
 
-def _tokenize(router: Endpoint, salt: str, round_over: threading.Event) -> list[int]:
-    def count(body: Body) -> int:
-        return router.post("/tokenize", **body).raise_for_status().json()["count"]
+def _tokenize(router: Endpoint, salt: str, round_over: threading.Event) -> list[Body]:
+    def tokenize(body: Body) -> Body:
+        """The spaces are too many tokens for this model, and are refused."""
+        response = router.post("/tokenize", **body)
+        return error_of(response, 413) if body is bodies[0] else response.raise_for_status().json()
 
     bodies = [loads.spaces(), *({"prompt": "Hello there. " * 100 * number} for number in range(1, 24))]
     with ThreadPoolExecutor(len(bodies)) as threads:
-        return list(threads.map(count, bodies))
+        return list(threads.map(tokenize, bodies))
 
 
 def _open_streams(body: Body, count: int, router: Endpoint, salt: str, round_over: threading.Event) -> list[int]:
