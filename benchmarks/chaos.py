@@ -70,10 +70,12 @@ class Memory:
                 self.samples.setdefault((name, process.pid), []).append((memory.rss - memory.shared) / 2**20)
 
     def sizes(self) -> dict[str, tuple[int, int]]:
-        """After a quarter of the run and at its end, for the processes that lived through all of it."""
-        lasting = {key: sizes for key, sizes in self.samples.items() if len(sizes) == self.count}
+        """The most in the run's first quarter, and the size at its end, for the processes that lived through it all."""
+        quarter = self.count // 4 + 1
         return {
-            f"{name} {pid}": (round(sizes[self.count // 4]), round(sizes[-1])) for (name, pid), sizes in lasting.items()
+            f"{name} {pid}": (round(max(sizes[:quarter])), round(sizes[-1]))
+            for (name, pid), sizes in self.samples.items()
+            if len(sizes) == self.count
         }
 
 
@@ -183,6 +185,7 @@ def main() -> None:
             *("--model", make_checkpoint(settings.kind, cluster.folder / "model"), "--device", "cpu"),
             *("--prefill", PREFILL, "--decode", DECODE, "--retry-seconds", 150, "--stuck-seconds", STUCK_SECONDS),
             *("--client-timeout", 300),  # a stream goes unread for a whole round, however slow
+            *("--max-bodies-mb", 128),  # the router keeps what it frees, and a high mark would hide a leak
             *("--num-pages", PAGES, "--kv-cache-dtype", settings.kv_cache_dtype),
         )
         figures = Chaos(settings, router, clients).run()
