@@ -128,6 +128,19 @@ def test_more_prompts_than_the_cache_holds_are_computed_once(router, ask):
         assert [part(answer, index) for index in range(96)] == [part(wanted, index) for index in range(96)]
 
 
+def test_a_chats_choices_that_prefill_leaves_to_decode_are_whole(router):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 48, "max_tokens": 3, "seed": 1, "logprobs": True}
+    body |= {"response_format": {"type": "json_object"}}
+    before = router.decode.metric("baton:prefix_cache_queries_total")
+    answer = whole(router, **body)
+    assert router.decode.metric("baton:prefix_cache_queries_total") > before
+    wanted = undisturbed(router.decode, body)
+    assert answer["usage"] == wanted["usage"]
+    for got, same in zip(answer["choices"], wanted["choices"], strict=True):
+        assert got["message"] == same["message"]
+        assert len(got["logprobs"]["content"]) == len(same["logprobs"]["content"])
+
+
 def test_a_prompt_is_scored_once_for_all_its_choices(router):
     body = request(200, 7, max_tokens=2, echo=True, logprobs=2)
     before = router.prefill.metric("baton:prefix_cache_hits_total")
