@@ -61,7 +61,9 @@ class ModelSettings(LeaseSettings, DrainSettings):
     tensor_parallel_size: int = Field(default=1, ge=1, description="ranks in a worker")
     kv_cache_dtype: Literal["fp8", "fp8-plain", "unquantized"] = Field(default="fp8", description="the cache's layout")
     kv_cache_scale: float = Field(default=1, gt=0, description="the one scale of an fp8-plain cache")
-    num_pages: int | None = Field(default=None, ge=1, description="64-token pages in a cache (default: from memory)")
+    num_pages: int | None = Field(
+        default=None, ge=1, description="pages of 64 tokens, or V4's 256 (default: from memory)"
+    )
     max_model_len: int | None = Field(default=None, ge=2, description="longest prompt plus answer")
     max_num_batched_tokens: int | None = Field(default=None, ge=1, description="tokens in a step")
     max_num_seqs: int | None = Field(default=None, ge=1, description="sequences in a step")

@@ -6,7 +6,7 @@ Sums are taken in float64 and rounded once, so that a token's result is the same
 import torch
 import torch.nn.functional as F
 
-from baton_kernels.attention.reference import TILE_VALUES
+from baton_kernels.attention.reference import TILE_PRODUCTS
 from baton_kernels.batch import Batch
 from baton_kernels.cache.interface import Norm
 from baton_kernels.cache.reference import normalise, wide_dtype
@@ -71,7 +71,7 @@ class TorchCompressed:
         if entries:
             sources.append((entries.rows, _all_finished(entries, batch) if entries.chosen is None else entries.chosen))
         width, wide = sum(slots.shape[1] for _, slots in sources), wide_dtype(q.device)
-        step = max(1, TILE_VALUES // (width * max(q.shape[1:])))
+        step = max(1, TILE_PRODUCTS[q.device.type] // (width * max(q.shape[1:])))
         out = torch.empty_like(q)
         for start in range(0, len(q), step):
             tile = slice(start, start + step)
