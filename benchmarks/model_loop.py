@@ -6,14 +6,12 @@ Weights are random. The default model is a slice of DeepSeek-V3.2 at its true wi
 """
 
 import argparse
-import contextlib
 import gc
-import itertools
 import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,19 +20,10 @@ import numpy as np
 import torch
 
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import WorkerSettings
-from baton_workers.engine.holds import Holds
-from baton_workers.engine.inbox import Inbox
 from baton_workers.engine.interface import Job, SamplingParams
-from baton_workers.engine.loop import EngineLoop
-from baton_workers.engine.messages import Abort, Submit, Update
-from baton_workers.engine.scheduler import Scheduler
-from baton_workers.parallel.groups import Groups
-from baton_workers.runner import startup
-from baton_workers.text.model_text import LazyGrammars
 from benchmarks.roofline import chosen_experts, decode_floor_us, prefill_floor_us
-from testkit.cluster import Cluster
 from testkit.configs import slice_config
+from testkit.engine import LocalEngine, local_engine
 
 DECODE_STEPS = 48
 SETTLING_STEPS = 4
@@ -44,19 +33,9 @@ PROFILE_LINES = 24
 Figures = dict[str, Any]
 
 
-class BareEngine:
-    """What rank 0 of a worker runs, with this object in the front end's place."""
-
-    def __init__(self, settings: WorkerSettings) -> None:
-        folder = Path(settings.model)
-        startup.use_device(settings, 0)
-        self.rank = rank = startup.build(settings, folder, Groups(), owner="benchmark", on_lost=lambda: None)
-        holds, sizes = Holds(rank.cache, rank.geometry.pools), rank.sizes
-        scheduler = Scheduler(holds, sizes.tokens, sizes.sequences, rank.runner.width)
-        self._inbox = Inbox(scheduler, rank.cache, LazyGrammars(folder, sizes.vocabulary).start)
-        self._loop = EngineLoop(self._inbox, scheduler, rank.runner, self._receive)
-        self._numbers, self._random = itertools.count(), np.random.default_rng(0)
-        self._answered: set[int] = set()
+class Measurements:
+    def __init__(self, engine: LocalEngine) -> None:
+        self._engine, self.rank, self._random = engine, engine.rank, np.random.default_rng(0)
         gc.freeze()  # as a rank does
 
     def prefill(self, tokens: int, profile: bool = False) -> Figures:
@@ -78,12 +57,12 @@ class BareEngine:
         self._start(prompts, max_tokens=1)
         numbers = self._start(prompts, max_tokens=self.rank.sizes.context - context)
         self._turn(SETTLING_STEPS)
-        seconds = statistics.median(_seconds(self._loop.turn) for _ in range(DECODE_STEPS))
+        seconds = statistics.median(_seconds(self._engine.turn) for _ in range(DECODE_STEPS))
         if profile:
             _print_profile(f"decode of {batch}", lambda: self._turn(1))
         used = self._experts_used()
         for number in numbers:
-            self._inbox.receive(Abort(number))
+            self._engine.abort(number)
         self._turn(2)
         floor = decode_floor_us(self.rank.family, self.rank.placement, batch, context, used)
         return {
@@ -95,7 +74,8 @@ class BareEngine:
 
     def _experts_used(self) -> float:
         """By a layer, on average. A graph's replay calls no Python, so these steps run without."""
-        with chosen_experts(self.rank.model) as chosen, mock.patch.object(self.rank.runner, "_model_graphs", None):
+        no_graphs = mock.patch.object(self.rank.runner._model_stage, "sizes", [])
+        with chosen_experts(self.rank.model) as chosen, no_graphs:
             self._turn(SETTLING_STEPS)
         return statistics.fmean([len(layer.unique()) for layer in chosen] or [0])
 
@@ -104,19 +84,15 @@ class BareEngine:
 
     def _start(self, prompts: list[np.ndarray], max_tokens: int) -> list[int]:
         """Submit jobs that sample at temperature 1, and run until each has a token. Returns their numbers."""
-        numbers = [next(self._numbers) for _ in prompts]
-        jobs = [Job("", prompt, max_tokens, SamplingParams(seed=seed)) for seed, prompt in enumerate(prompts)]
-        self._inbox.receive(Submit(numbers[0], jobs, log_id=""))
-        while not self._answered.issuperset(numbers):
-            self._loop.turn()
+        jobs = [Job(str(seed), prompt, max_tokens, SamplingParams(seed=seed)) for seed, prompt in enumerate(prompts)]
+        numbers = self._engine.submit(jobs)
+        while not all(self._engine.outputs[number] for number in numbers):
+            self._engine.turn()
         return numbers
 
     def _turn(self, times: int) -> None:
         for _ in range(times):
-            self._loop.turn()
-
-    def _receive(self, update: Update) -> None:
-        self._answered.update(number for number, _ in update.outputs)
+            self._engine.turn()
 
 
 def _seconds(run: Callable[[], object]) -> float:
@@ -135,14 +111,6 @@ def _print_profile(title: str, run: Callable[[], object]) -> None:
     print(f"{title}: {sum(kernel.device_time_total for kernel in kernels):.0f} us in kernels")
     for kernel in kernels[:PROFILE_LINES]:
         print(f"{kernel.device_time_total:10.0f} us {kernel.count:5} x {kernel.key[:90]}", flush=True)
-
-
-@contextlib.contextmanager
-def bare_engine(folder: Path, **flags: Any) -> Iterator[BareEngine]:
-    """Over a cache in a process of its own. `flags` are a worker's. Its steps are as large as a prefill worker's."""
-    with Cluster() as cluster:
-        given = {"cache": cluster.cache().address, "cluster_secret": cluster.secret, "model": str(folder)}
-        yield BareEngine(WorkerSettings(**given, role="prefill", load_format="dummy", **flags))
 
 
 def main() -> None:
@@ -164,7 +132,8 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(slice_config(args.layers)))
-            with bare_engine(args.model or Path(folder), **flags) as engine:
+            with local_engine(args.model or Path(folder), role="prefill", load_format="dummy", **flags) as local:
+                engine = Measurements(local)
                 figures = engine.prefill(args.prefill_tokens) | engine.decode(args.batch, args.context)
                 figures["backends"] = engine.rank.runner.backends
                 if args.profile:  # last, since launches stay slower once the profiler has run

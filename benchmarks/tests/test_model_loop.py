@@ -8,6 +8,7 @@ from baton_workers.models.interface import Placement
 from benchmarks import model_loop
 from benchmarks.roofline import decode_floor_us, prefill_floor_us
 from testkit.configs import slice_config
+from testkit.engine import local_engine
 
 
 def read_slice(folder, **changes):
@@ -37,5 +38,5 @@ def test_decoding_counts_only_the_experts_that_were_chosen(tmp_path, monkeypatch
     monkeypatch.setattr(model_loop, "DECODE_STEPS", 2)
     widths = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size"], 128)
     read_slice(tmp_path, **widths, num_attention_heads=2, q_lora_rank=128, n_routed_experts=32)
-    with model_loop.bare_engine(tmp_path, device="cpu", num_pages=8) as engine:
-        assert engine.decode(batch=1, context=64)["decode_experts_used"] == 8
+    with local_engine(tmp_path, load_format="dummy", device="cpu", num_pages=8) as engine:
+        assert model_loop.Measurements(engine).decode(batch=1, context=64)["decode_experts_used"] == 8

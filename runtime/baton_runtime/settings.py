@@ -5,7 +5,7 @@ import socket
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from baton_protocol.cluster import Role
 
@@ -46,6 +46,32 @@ class DrainSettings(Settings):
     drain_seconds: float = Field(default=30, ge=0, description="how long running requests get after SIGTERM")
 
 
+class SpeculativeConfig(Settings):
+    """The JSON of `--speculative-config`, in vLLM's words."""
+
+    method: Literal["mtp", "ngram"]
+    num_speculative_tokens: int = Field(ge=1, le=15)
+    prompt_lookup_min: int = Field(default=2, ge=1, le=16)  # tokens that an ngram must match, at least and at most
+    prompt_lookup_max: int = Field(default=8, ge=1, le=16)
+
+    def __str__(self) -> str:
+        return self.model_dump_json()
+
+    @model_validator(mode="after")
+    def _lookups_in_order(self) -> Self:
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError(f"prompt_lookup_min is more than prompt_lookup_max, {self.prompt_lookup_max}")
+        return self
+
+
+def _read_speculative_config(given: object) -> object:
+    try:
+        return SpeculativeConfig.model_validate_json(given) if isinstance(given, str) else given
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ValueError(": ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])) from None
+
+
 class ModelSettings(LeaseSettings, DrainSettings):
     """What `baton serve` passes on to each worker."""
 
@@ -71,6 +97,9 @@ class ModelSettings(LeaseSettings, DrainSettings):
     indexer_logits_mb: float = Field(default=512, gt=0, le=2**20, description="MiB of indexer scores held at one time")
     decode_backend: Backend = Field(default="auto", description="attention for decode tokens")
     prefill_backend: Backend = Field(default="auto", description="attention for prompts")
+    speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(_read_speculative_config)] = Field(
+        default=None, description='drafts to verify, as in {"method": "mtp", "num_speculative_tokens": 3}, or ngram'
+    )
     stuck_seconds: float = Field(default=60, ge=1, description="a step longer than this marks a worker unhealthy")
 
 

@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from baton_workers.cache.keys import block_keys, digest
+from baton_workers.cache.keys import Blocks, digest
 from baton_workers.cache.ledger import Ledger
 from baton_workers.cache.line import TURN_SECONDS
 from baton_workers.cache.messages import Standing
@@ -232,12 +232,13 @@ def test_the_tail_of_the_least_recent_prefix_is_evicted_first():
 
 def test_a_key_depends_on_the_salt_and_on_every_earlier_token():
     tokens = np.arange(200, dtype=np.int32)
-    keys = block_keys("", tokens, 64)
+    keys = Blocks(64).keys("", tokens, 200)
     assert keys == [digest("", tokens[:end]) for end in (64, 128, 192)]
-    assert block_keys("", tokens, 64, first=2) == keys[2:]
-    assert not {*keys} & {*block_keys("tenant", tokens, 64)}
+    assert Blocks(64).keys("", tokens, 200, first=2) == keys[2:]
+    assert Blocks(64, lookahead=1).keys("", tokens, 192, first=1) == [digest("", tokens[:end]) for end in (129, 193)]
+    assert not {*keys} & {*Blocks(64).keys("tenant", tokens, 200)}
     tokens[70] += 1
-    assert [ours == theirs for ours, theirs in zip(keys, block_keys("", tokens, 64), strict=True)] == [
+    assert [ours == theirs for ours, theirs in zip(keys, Blocks(64).keys("", tokens, 200), strict=True)] == [
         True,
         False,
         False,

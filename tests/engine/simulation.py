@@ -13,6 +13,7 @@ from baton_workers.cache.ledger import Ledger
 from baton_workers.cache.messages import Adoption
 from baton_workers.cache.pools import NO_PAGE, Pool, Tail
 from baton_workers.cache.store import PageStore
+from baton_workers.engine.drafts import DraftControl
 from baton_workers.engine.holds import Holds
 from baton_workers.engine.interface import Job, Logprob
 from baton_workers.engine.request import sequences_of
@@ -69,8 +70,8 @@ class Device:
 
 
 class Row:
-    def __init__(self, device, length):
-        self.device, self.length, self.last = device, length, None
+    def __init__(self, device):
+        self.device, self.length, self.last = device, None, None
         self.tables = [{} for _ in device.pools]
 
     def has_room(self):
@@ -100,12 +101,26 @@ class Row:
         return self.last
 
 
+class AllDrafts(DraftControl):
+    """Verifies every draft, whether or not that pays."""
+
+    def __init__(self, most, chained=False):
+        super().__init__(most, chained)
+        self.most = most
+
+    def choose(self, rows, budget):
+        drafts = min(self.most, max(2 * budget // max(rows, 1) - 1, 0))
+        return drafts + 1, drafts
+
+
 class Worker:
     """A step touches memory as late as it can, when it completes: that is when a page freed too soon shows."""
 
     def __init__(self, name, device, max_tokens=64, max_sequences=4, width=1):
-        self.name, self.device, self.width = name, device, width
-        self.scheduler = Scheduler(Holds(self, device.pools), max_tokens, max_sequences, width, device.clock)
+        self.name, self.device = name, device
+        self.scheduler = Scheduler(
+            Holds(self, device.pools), max_tokens, max_sequences, AllDrafts(width - 1), device.clock
+        )
         self.steps, self.plans = deque(), []
         self.rows, self.receivers, self.preemptions = {}, {}, 0
         self.round_trips = 0
@@ -173,26 +188,27 @@ class Worker:
         return [[1] * len(plan.decode_rows) + [len(chunk.tokens) for chunk in plan.chunks] for plan in self.plans]
 
     def _compute(self, plan):
-        self.rows.update((new.row, Row(self.device, new.length)) for new in plan.new_rows)
+        self.rows.update((new.row, Row(self.device)) for new in plan.new_rows)
         for row, pages in plan.new_pages:
             for table, memory, run in zip(self.rows[row].tables, self.device.memory, pages, strict=True):
                 table.update(zip(run.places, run.pages, strict=True))
                 memory[run.scratch] = -7  # which shows if such a page has another use
-        results = [RowResult(self._decode(self.rows[row]), [], []) for row in plan.decode_rows]
+        results = [RowResult(self._decode(self.rows[row], plan.width), [], [], []) for row in plan.decode_rows]
         for chunk in plan.chunks:
             row = self.rows[chunk.row]
-            assert chunk.start == row.length
+            assert row.length in (None, chunk.start)
+            row.length = chunk.start
             row.read()
             for token in chunk.tokens:
                 row.write(token)
             scores = [Logprob(-float(target), []) for target in chunk.targets]
-            results.append(RowResult([row.draw()] if chunk.draws else [], [], scores))
+            results.append(RowResult([row.draw()] if chunk.draws else [], [], scores, []))
         return results
 
-    def _decode(self, row):
+    def _decode(self, row, width):
         """As a drafter would, a wide row gives a number of tokens that the host cannot foresee."""
         tokens = []
-        for _ in range(1 + row.last % self.width):
+        for _ in range(1 + row.last % width):
             if tokens and not row.has_room():
                 break
             if row.has_room():

@@ -105,7 +105,7 @@ def test_an_adopted_sequence_is_not_passed_by_later_arrivals():
 
 def test_a_failing_grammar_ends_its_own_job_only():
     class Broken:
-        def allowed(self):
+        def allowed_along(self, drafts):
             raise ApiError(400, "too complex")
 
     device, failed, fine = Device(8), [], []

@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from baton_kernels.rows.interface import PENDING
 from baton_kernels.sampling import reference
-from baton_kernels.sampling.choose import choose_processor
 from baton_kernels.sampling.interface import BANNED
 from baton_workers.engine.interface import SamplingParams
 from baton_workers.engine.request import sequences_of
@@ -25,29 +25,36 @@ def logits(device):
 
 
 def seat(rows, row, one, constraint=None):
-    """As if all of the job's tokens had been computed."""
     (sequence,) = sequences_of(0, [one], now=0)
-    sequence.row, sequence.verified, sequence.constraint = row, sequence.known, constraint
+    sequence.row, sequence.constraint = row, constraint
     rows.start([sequence.new_row()])
 
 
-def processed(logits, one, mask=None, drawn=()):
-    """The last row under the job's rules, after the tokens `drawn`. The others must be left alone."""
-    rows = Rows(2, VOCABULARY, logits.device)
+def processed(logits, one, mask=None, drawn=(), drafts=()):
+    """The last row under the job's rules, after the tokens `drawn` and `drafts`. The others must be left alone."""
+    rows, known = Rows(2, 4, VOCABULARY, logits.device), len(one.prompt) + len(one.generated)
+
+    def vectors(*columns):
+        return [torch.tensor(vector, dtype=torch.int32, device=logits.device) for vector in zip(*columns, strict=True)]
+
     earlier = job([4], 9, generated=(6,), sampling=SamplingParams(presence_penalty=2, logit_bias={0: 5}))
     for row, newcomer in enumerate([job([3]), one]):
         seat(rows, row, earlier, constraint="any")
-        rows.set_masks(Masks({row: np.array([1], np.int32)}))
+        rows.set_masks(Masks({row: [np.array([1], np.int32)] * 4}))
         seat(rows, row, newcomer, constraint=None if mask is None or not row else "any")
-    for token in drawn:
-        rows.record(torch.tensor([1], device=logits.device), torch.tensor([token], device=logits.device).int())
-        rows.lengths[1] += 1
+    for position, token in enumerate(drawn, known - 1):
+        tokens, own, places = vectors((token, 1, position))
+        rows.accept(tokens, own, rows.resolve(tokens, own, places))
+    for depth, token in enumerate(drafts, 1):
+        rows.state.pending[1, depth] = token
     if mask is not None:
-        rows.set_masks(Masks({1: mask}))
-    order = torch.tensor([0, rows.padding, 1], dtype=torch.int32, device=logits.device)
-    arguments = logits, order, rows.sampling(order).position, rows.rules
-    result = choose_processor(logits.device)(*arguments)
-    torch.testing.assert_close(result, reference.process_logits(*arguments))
+        rows.set_masks(Masks({1: [None] * len(drafts) + [mask]}))
+    last = (PENDING, 1, len(drafts)) if drawn else (0, 1, known - 1)
+    tokens, order, places = vectors((0, 0, 0), rows.padding_column, last)
+    columns = rows.resolve(tokens, order, places)
+    result = rows.processed(logits, order, columns)
+    twin = reference.process_logits(logits, order, columns.sampling.position, columns.depths, rows.rules)
+    torch.testing.assert_close(result, twin)
     assert torch.equal(result[:-1], logits[:-1])
     return result[-1]
 
@@ -59,14 +66,14 @@ def test_the_repetition_penalty_is_transformers(logits):
     torch.testing.assert_close(processed(logits, one, drawn=[4169]), expected)
 
 
-@pytest.mark.parametrize("resumed", [0, 2, 3])
-def test_presence_and_frequency_count_the_answer_but_not_the_prompt(logits, resumed):
+@pytest.mark.parametrize(("resumed", "drawn"), [(0, 3), (2, 3), (3, 3), (0, 1), (1, 2)])
+def test_presence_and_frequency_count_the_answer_but_not_the_prompt(logits, resumed, drawn):
     sampling, answer = (
         SamplingParams(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={4: 2.0, 6: -1.0}),
         (3, 4, 3),
     )
     one = job([1, 2], 9, generated=answer[:resumed], sampling=sampling)
-    change = processed(logits, one, drawn=answer[resumed:]) - logits[-1]
+    change = processed(logits, one, drawn=answer[resumed:drawn], drafts=answer[drawn:]) - logits[-1]
     assert change[:8].tolist() == pytest.approx([0, 0, 0, -1.0, 1.25, 0, -1.0, 0], abs=1e-6)
 
 
@@ -86,4 +93,6 @@ def test_a_grammar_that_allows_only_stopping_overrules_min_tokens(logits):
 def test_a_mask_allows_exactly_its_bits(logits):
     mask = np.random.default_rng(0).integers(-(2**31), 2**31, VOCABULARY // 32 + 1).astype(np.int32)
     allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")[:VOCABULARY]
-    assert processed(logits, job([1]), mask).isfinite().tolist() == allowed.astype(bool).tolist()
+    assert (
+        processed(logits, job([1], 9), mask, drawn=[2], drafts=[3]).isfinite().tolist() == allowed.astype(bool).tolist()
+    )

@@ -7,17 +7,19 @@ import os
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from baton_runtime import flags, lifetime, logs
 from baton_runtime.channel import Channel
 from baton_runtime.errors import StartupError
 from baton_runtime.settings import WorkerSettings
-from baton_workers.cache.pools import block_tokens
+from baton_workers.cache.keys import Blocks
+from baton_workers.engine.drafts import DraftControl
 from baton_workers.engine.holds import Holds
 from baton_workers.engine.inbox import Inbox
 from baton_workers.engine.loop import EngineLoop
-from baton_workers.engine.messages import Command
+from baton_workers.engine.messages import Command, Update
 from baton_workers.engine.scheduler import Scheduler
 from baton_workers.engine.step import Runner
 from baton_workers.models.loading import checkpoint
@@ -73,19 +75,27 @@ def _describe(rank: startup.Rank, folder: Path) -> Ready:
         vocab_size=rank.sizes.vocabulary,
         context=rank.sizes.context,
         sequences=rank.sizes.sequences,
-        block_tokens=block_tokens(rank.geometry.pools),
+        blocks=Blocks.of(rank.geometry.pools),
         backends=rank.runner.backends,
         fingerprint=rank.geometry.fingerprint,
     )
+
+
+def assemble_engine(
+    rank: startup.Rank, runner: Runner, folder: Path, send: Callable[[Update], None]
+) -> tuple[Inbox, EngineLoop]:
+    sizes, pools = rank.sizes, rank.geometry.pools
+    drafts = DraftControl(sizes.width - 1, chained=Blocks.of(pools).lookahead > 0)
+    scheduler = Scheduler(Holds(rank.cache, pools), sizes.tokens, sizes.sequences, drafts)
+    inbox = Inbox(scheduler, rank.cache, LazyGrammars(folder, sizes.vocabulary).start)
+    return inbox, EngineLoop(inbox, scheduler, runner, send)
 
 
 def _run_engine(rank: startup.Rank, runner: Runner, jobs: Channel[Command], folder: Path) -> None:
     sizes = rank.sizes
     log.info("%d pages, contexts of up to %d tokens, %d tokens a step", sizes.pages, sizes.context, sizes.tokens)
     log.info("%s", "; ".join(f"{operation}: {backend}" for operation, backend in rank.runner.backends.items()))
-    scheduler = Scheduler(Holds(rank.cache, rank.geometry.pools), sizes.tokens, sizes.sequences, runner.width)
-    inbox = Inbox(scheduler, rank.cache, LazyGrammars(folder, sizes.vocabulary).start)
-    loop = EngineLoop(inbox, scheduler, runner, jobs.send)
+    inbox, loop = assemble_engine(rank, runner, folder, jobs.send)
 
     def read_commands() -> None:
         try:

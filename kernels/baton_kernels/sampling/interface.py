@@ -39,17 +39,24 @@ class LogitRules(NamedTuple):
     penalties: torch.Tensor  # float32 [sequences, 3]: repetition, presence and frequency
     first_stop: torch.Tensor  # int32 [sequences]: the first position at which a stop token may be drawn
     counts: torch.Tensor  # int32 [sequences, vocabulary]: how often each token is in the answer
+    pending: torch.Tensor  # int32 [sequences, width]: the last of those tokens, and then drafts
     marks: torch.Tensor  # uint8 [sequences, vocabulary]
     biases: torch.Tensor  # float32 [sequences, vocabulary]
-    masks: torch.Tensor  # int32 [sequences, words]: token t is allowed if bit t % 32 of word t // 32 is set
+    masks: torch.Tensor  # int32 [sequences, width, words]: token t is allowed if bit t % 32 of word t // 32 is set
 
 
 class LogitsProcessor(Protocol):
     def __call__(
-        self, logits: torch.Tensor, sequences: torch.Tensor, positions: torch.Tensor, rules: LogitRules
+        self,
+        logits: torch.Tensor,
+        sequences: torch.Tensor,
+        positions: torch.Tensor,
+        depths: torch.Tensor,
+        rules: LogitRules,
     ) -> torch.Tensor:
         """float32 `logits` [rows, vocabulary] under the rules of `sequences` [rows], to be drawn at `positions` [rows].
 
+        A row stands after as many drafts as its `depths` say. They count as the answer, and it has a mask of its own.
         The repetition penalty applies first, to the tokens of prompt and answer. Then come the bias, the presence and
         frequency penalties, the ban on early stops and the mask. `logits` are left unchanged. Can be captured.
         """

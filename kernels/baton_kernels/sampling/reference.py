@@ -65,19 +65,20 @@ class TorchSampler:
 
 
 def process_logits(
-    logits: torch.Tensor, sequences: torch.Tensor, positions: torch.Tensor, rules: LogitRules
+    logits: torch.Tensor, sequences: torch.Tensor, positions: torch.Tensor, depths: torch.Tensor, rules: LogitRules
 ) -> torch.Tensor:
     out = logits.clone()
     bits = torch.arange(MASK_BITS, dtype=torch.int32, device=logits.device)
     for row in rules.active[sequences].nonzero()[:, 0].tolist():
-        sequence, x = int(sequences[row]), logits[row]
+        sequence, depth, x = int(sequences[row]), int(depths[row]), logits[row]
         repetition, presence, frequency = rules.penalties[sequence]
-        counts, marks = rules.counts[sequence], rules.marks[sequence]
+        drafts, marks = rules.pending[sequence, 1 : depth + 1], rules.marks[sequence]
+        counts = rules.counts[sequence] + drafts[drafts >= 0].bincount(minlength=len(x))
         seen = (counts > 0) | (marks & IN_PROMPT != 0)
         x = torch.where(seen, torch.where(x > 0, x / repetition, x * repetition), x)
         biases = rules.biases[sequence] - torch.where(counts > 0, presence + frequency * counts, 0)
         if positions[row] < rules.first_stop[sequence]:
             biases.masked_fill_(marks & IS_STOP != 0, BANNED)
-        allowed = (rules.masks[sequence, :, None] >> bits & 1).flatten()[: len(x)]
+        allowed = (rules.masks[sequence, depth, :, None] >> bits & 1).flatten()[: len(x)]
         out[row] = (x + biases).masked_fill_(allowed == 0, -torch.inf)
     return out

@@ -15,7 +15,6 @@ from baton_runtime.channel import decoder, frame, read_frame
 from baton_runtime.settings import WorkerSettings
 from baton_workers.api import engine_metrics
 from baton_workers.cache.client import CacheClient
-from baton_workers.cache.keys import block_keys
 from baton_workers.cache.messages import Match, Renew, Report
 from baton_workers.engine.interface import Job, Load, Output
 from baton_workers.engine.messages import Abort, Command, EndLeases, Pause, Resume, Submit, Update
@@ -87,7 +86,7 @@ class EngineClient:
     def __init__(self, connection: socket.socket, ready: Ready, cache: CacheClient, settings: WorkerSettings) -> None:
         self.vocab_size, self.max_model_len, self.max_running = ready.vocab_size, ready.context, ready.sequences
         self.backends, self.fingerprint = ready.backends, ready.fingerprint
-        self._connection, self._cache, self._block_tokens = connection, cache, ready.block_tokens
+        self._connection, self._cache, self._blocks = connection, cache, ready.blocks
         self._capacity, self._stuck_seconds = ready.sequences + settings.max_queued, settings.stuck_seconds
         self.live: dict[int, Submission] = {}  # by the numbers of the jobs that have not ended
         self._next_number = 0
@@ -120,8 +119,8 @@ class EngineClient:
         self.send(EndLeases(request_id))  # behind the aborts, so that no lease can be made after it
 
     async def cached_tokens(self, prompt: NDArray[np.int32], cache_salt: str) -> int:
-        keys = block_keys(cache_salt, prompt[:-1], self._block_tokens)
-        return self._block_tokens * await asyncio.wrap_future(self._cache.ask(Match(keys)))
+        keys = self._blocks.keys(cache_salt, prompt, len(prompt) - 1)
+        return self._blocks.tokens * await asyncio.wrap_future(self._cache.ask(Match(keys)))
 
     async def cache_info(self) -> CacheInfo:
         info = CacheInfo.model_validate(await asyncio.wrap_future(self._cache.ask(Report())))

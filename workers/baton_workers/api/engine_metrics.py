@@ -10,6 +10,8 @@ waiting = Gauge("baton:num_requests_waiting", "Sequences that wait for pages or 
 preemptions = Counter("baton:num_preemptions", "Sequences that gave up their pages, to be recomputed")
 prefix_queries = Counter("baton:prefix_cache_queries", "Prompt tokens looked up in the prefix index")
 prefix_hits = Counter("baton:prefix_cache_hits", "Prompt tokens found in the prefix index")
+draft_tokens = Counter("baton:spec_decode_num_draft_tokens", "Drafts that a step has verified")
+accepted_tokens = Counter("baton:spec_decode_num_accepted_tokens", "Drafts that were the model's own draw")
 cache_usage = Gauge("baton:kv_cache_usage_perc", "Share of the cache's pages in use, from 0 to 1")
 bytes_pulled = Gauge("baton:handoff_bytes_total", "Bytes that this worker's cache has pulled from other caches")
 handoff_seconds = Histogram(
@@ -23,6 +25,8 @@ def observe_update(update: Update) -> None:
     preemptions.inc(update.preemptions)
     prefix_queries.inc(update.prefix_queries)
     prefix_hits.inc(update.prefix_hits)
+    draft_tokens.inc(update.draft_tokens)
+    accepted_tokens.inc(update.accepted_tokens)
     for seconds in update.handoff_seconds:
         handoff_seconds.observe(seconds)
 

@@ -1,9 +1,13 @@
-"""Names for cached content. A block's key is the hash of the salt and of every token up to the block's end."""
+"""Names for cached content. A block's key is the hash of the salt and of every token that its rows depend on."""
 
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
+
+from baton_workers.cache.pools import Pool, block_tokens
 
 KEY_CHARACTERS = 32  # 128 bits: a collision, which would serve another prompt's pages, is out of reach
 
@@ -18,11 +22,23 @@ def digest(salt: str, tokens: NDArray[np.int32]) -> str:
     return _hash(salt, tokens).hexdigest()[:KEY_CHARACTERS]
 
 
-def block_keys(salt: str, tokens: NDArray[np.int32], block_tokens: int, first: int = 0) -> list[str]:
-    """The keys of the full blocks of `tokens`, from block `first` on."""
-    state = _hash(salt, tokens[: first * block_tokens])
-    keys = []
-    for block in range(first, len(tokens) // block_tokens):
-        state.update(tokens[block * block_tokens : (block + 1) * block_tokens].tobytes())
-        keys.append(state.hexdigest()[:KEY_CHARACTERS])
-    return keys
+class Blocks(Struct, frozen=True):
+    """How a model's sequences are cut into the blocks that prefixes are found by."""
+
+    tokens: int
+    lookahead: int = 0  # tokens after a block that its rows depend on
+
+    @classmethod
+    def of(cls, pools: Sequence[Pool]) -> "Blocks":
+        return cls(block_tokens(pools), max(pool.lookahead for pool in pools))
+
+    def keys(self, salt: str, tokens: NDArray[np.int32], end: int, first: int = 0) -> list[str]:
+        """Of the full blocks before position `end`, from block `first` on. `tokens` reach the lookahead past `end`."""
+        hashed = first * self.tokens
+        state, keys = _hash(salt, tokens[:hashed]), []
+        for block in range(first, end // self.tokens):
+            stop = (block + 1) * self.tokens + self.lookahead
+            state.update(tokens[hashed:stop].tobytes())
+            keys.append(state.hexdigest()[:KEY_CHARACTERS])
+            hashed = stop
+        return keys

@@ -30,6 +30,7 @@ class Pool(Struct, frozen=True):
     page_rows: int
     row_tokens: int = 1
     kept: Tail | None = None  # None keeps every token
+    lookahead: int = 0  # later tokens on which a row depends
     padding: int = 0  # bytes after a layer's rows in each page
 
     @property

@@ -4,8 +4,8 @@ import collections.abc
 from typing import Protocol, TypeVar
 
 from baton_workers.cache import messages
-from baton_workers.cache.keys import block_keys
-from baton_workers.cache.pools import Pages, Pool, block_tokens
+from baton_workers.cache.keys import Blocks
+from baton_workers.cache.pools import Pages, Pool
 from baton_workers.engine.sequence import Sequence
 
 R = TypeVar("R")
@@ -22,12 +22,13 @@ class Cache(Protocol):
 class Holds:
     def __init__(self, cache: Cache, pools: collections.abc.Sequence[Pool]) -> None:
         self._cache, self._pools = cache, pools
-        self.block_tokens = block_tokens(pools)
+        self._blocks = Blocks.of(pools)
+        self.block_tokens = self._blocks.tokens
         self._smallest_page = min(pool.page_tokens for pool in pools)
 
     def admit(self, sequence: Sequence, in_line: bool) -> bool:
         """Find pages for its known tokens, and start it after those that they hold already."""
-        keys = block_keys(sequence.job.cache_salt, sequence.tokens[: sequence.reusable], self.block_tokens)
+        keys = self._blocks.keys(sequence.job.cache_salt, sequence.tokens, sequence.reusable)
         standing = messages.Standing(sequence.job.request_id, sequence.request.turn)
         admission = self._cache.call(messages.Admit(sequence.number, keys, sequence.known, standing, in_line))
         if admission is not None:
@@ -54,15 +55,15 @@ class Holds:
         return starved
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
-        """So many more of its rows are final."""
+        """So many more of its rows are final, and the token after them is known."""
         full_pages = sequence.verified // self._smallest_page
         sequence.verified += tokens
         if sequence.verified // self._smallest_page == full_pages:
             return
         keys = []
         if sequence.verified - sequence.published >= self.block_tokens:
-            final, first_block = sequence.tokens[: sequence.verified], sequence.published // self.block_tokens
-            keys = block_keys(sequence.job.cache_salt, final, self.block_tokens, first_block)
+            first_block = sequence.published // self.block_tokens
+            keys = self._blocks.keys(sequence.job.cache_salt, sequence.tokens, sequence.verified, first_block)
             sequence.published += len(keys) * self.block_tokens
         self._cache.tell(messages.Advance(sequence.number, sequence.verified, keys))
 

@@ -43,10 +43,13 @@ class GrammarSpec:
 
 
 class Constraint(Protocol):
-    """One job's place in its grammar. Either method may raise an `ApiError`, which fails the job."""
+    """One job's place in its grammar. Each method may raise an `ApiError`, which fails the job."""
 
-    def allowed(self) -> NDArray[np.int32] | None:
-        """The next token's bit mask (token t is bit t % 32 of word t // 32), or None if any token will do."""
+    def allowed_along(self, drafts: Sequence[int]) -> list[NDArray[np.int32] | None]:
+        """The next token's mask, and then the one after each draft, for as long as the drafts are allowed.
+
+        Token t is bit t % 32 of word t // 32, and None allows any token. The place in the grammar is left unchanged.
+        """
 
     def advance(self, token: int) -> None: ...
 

@@ -30,7 +30,7 @@ class EngineLoop:
             self._runner.launch(step.plan)
         if previous:
             earlier_step, results = previous
-            self._scheduler.complete(earlier_step, results())
+            self._scheduler.complete(earlier_step, results(), followed=step is not None)
         self._report()
         self._previous = (step, self._runner.draw(self._scheduler.masks(step))) if step else None
         self._idle = not (step or previous)

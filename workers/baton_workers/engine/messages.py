@@ -59,6 +59,8 @@ class Update(Struct, omit_defaults=True):
     preemptions: int = 0
     prefix_queries: int = 0  # in tokens, as are the hits
     prefix_hits: int = 0
+    draft_tokens: int = 0  # that were verified
+    accepted_tokens: int = 0
     handoff_seconds: list[float] = []
 
 

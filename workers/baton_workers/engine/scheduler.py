@@ -10,6 +10,7 @@ from baton_protocol.errors import ApiError
 from baton_workers.cache.messages import Adoption
 from baton_workers.engine.admission import Admission
 from baton_workers.engine.division import Division, Share
+from baton_workers.engine.drafts import DraftControl
 from baton_workers.engine.holds import Holds
 from baton_workers.engine.interface import Logprob
 from baton_workers.engine.messages import Failure, Outbox, Update
@@ -33,9 +34,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, holds: Holds, max_tokens: int, max_sequences: int, width: int, clock: Callable[[], float] = time.time
+        self,
+        holds: Holds,
+        max_tokens: int,
+        max_sequences: int,
+        drafts: DraftControl,
+        clock: Callable[[], float] = time.time,
     ) -> None:
-        self._holds, self._max_tokens, self._width, self._clock = holds, max_tokens, width, clock
+        self._holds, self._max_tokens, self._drafts, self._clock = holds, max_tokens, drafts, clock
         self._seats, self._outbox = Seats(max_sequences), Outbox()
         self._admission = Admission(holds, self._seats, self._outbox, clock)
         self._sequences: dict[int, Sequence] = {}  # all that have not ended, by number
@@ -95,25 +101,30 @@ class Scheduler:
         """None if nothing can run until a step completes, pages come free or a job arrives."""
         now = self._clock()
         self._clear_out_paused(now)
-        shares = Division(self._seats, self._admission, self._width, now).divide(self._max_tokens)
+        decoding = sum(sequence.decoding for sequence in self._seats.running)
+        width, drafts = self._drafts.choose(decoding, self._max_tokens // 2)  # the other half is kept for prompts
+        shares = Division(self._seats, self._admission, width, now).divide(self._max_tokens)
         if self._admission.refusals:
             self._unblock_handoffs()
         if starved := self._holds.grow([(share.sequence, self._end_of(share)) for share in shares]):
             shares = [share for share in shares if share.sequence not in starved]
-        return self._start(shares) if shares else None
+        return self._start(shares, width, drafts) if shares else None
 
     def masks(self, step: Step) -> Masks:
         """A grammar follows the tokens that have been read, so every earlier step must have completed."""
-        masks: dict[int, np.ndarray | None] = {}
-        for sequence, _, _, draws in step.shares:
+        masks: dict[int, list[np.ndarray | None]] = {}
+        for sequence, tokens, decodes, draws in step.shares:
             if draws and sequence.constraint and sequence.status is not Status.ENDED:
+                drafts = sequence.drafts[: tokens - 1] if decodes else []
                 try:
-                    masks[sequence.row] = sequence.constraint.allowed()
+                    masks[sequence.row] = sequence.constraint.allowed_along(drafts)
                 except ApiError as error:
                     self.fail(sequence, error)
         return Masks(masks)
 
-    def complete(self, step: Step, results: list[RowResult]) -> None:
+    def complete(self, step: Step, results: list[RowResult], followed: bool = False) -> None:
+        """`followed` says that the next step has been launched."""
+        self._drafts.completed(step.plan, followed)
         for share, result in zip(step.shares, results, strict=True):
             sequence = share.sequence
             sequence.steps_in_flight -= 1
@@ -148,10 +159,11 @@ class Scheduler:
 
     def _end_of(self, share: Share) -> int:
         """A sequence's last token is never computed, however wide its row is."""
-        return min(share.sequence.reserved + share.tokens, share.sequence.limit - 1)
+        ahead = self._drafts.positions_ahead if share.decodes else 0
+        return min(share.sequence.reserved + share.tokens + ahead, share.sequence.limit - 1)
 
-    def _start(self, shares: list[Share]) -> Step:
-        plan = StepPlan([], [], [], [], context=max(map(self._end_of, shares)))
+    def _start(self, shares: list[Share], width: int, drafts: int) -> Step:
+        plan = StepPlan([], [], [], [], max(map(self._end_of, shares)), width, drafts)
         for sequence, tokens, decodes, draws in shares:
             if sequence.row_is_new:
                 plan.new_rows.append(sequence.new_row())
@@ -177,21 +189,30 @@ class Scheduler:
                 sequence.request.share_scores(sequence)
         if share.decodes:
             sequence.reserved -= share.tokens - len(result.tokens)
-        else:
+            self._count_drafts(sequence.drafts, share.tokens, result.tokens)
+        sequence.drafts = result.drafts
+        if not share.draws:
             self._holds.advance(sequence, share.tokens)
         for place, token in enumerate(result.tokens):
-            if share.decodes:  # each token that is taken verifies the row before it
-                self._holds.advance(sequence, 1)
-            self._take_token(sequence, token, result.logprobs[place] if result.logprobs else None)
+            rows = 1 if share.decodes else share.tokens
+            self._take_token(sequence, rows, token, result.logprobs[place] if result.logprobs else None)
             if sequence.status is Status.ENDED:
                 break
 
-    def _take_token(self, sequence: Sequence, token: int, logprob: Logprob | None) -> None:
+    def _count_drafts(self, drafts: list[int], width: int, tokens: list[int]) -> None:
+        self._drafts.compare(drafts, tokens)
+        if width > 1:
+            self._outbox.update.draft_tokens += min(len(drafts), width - 1)
+            self._outbox.update.accepted_tokens += len(tokens) - 1
+
+    def _take_token(self, sequence: Sequence, rows: int, token: int, logprob: Logprob | None) -> None:
+        """The token makes the so many `rows` before it final."""
         try:
             output = sequence.append(token, logprob)
         except ApiError as error:
             self.fail(sequence, error)
             return
+        self._holds.advance(sequence, rows)
         if output.finish == "hand_off":
             output = output._replace(lease=self._holds.lease(sequence))
             sequence.request.has_leases = True

@@ -56,6 +56,7 @@ class Sequence:
         self.row_is_new = False  # the runner has not been told of it
         self.new_pages: list[Pages] = []  # nor of these
         self.decoding = False  # the runner has its last token
+        self.drafts: list[int] = []  # of the tokens after the known ones
 
         self.lease_issued = 0.0  # if it adopted one
         self.cached_tokens: int | None = None
@@ -77,11 +78,11 @@ class Sequence:
         first_stop = prompt_end + job.min_tokens
         return NewRow(
             row=self.row,
-            length=self.verified,
+            limit=self.limit - 1,
+            tokens=self.tokens[: self.known],
+            prompt_tokens=prompt_end,
             sampling=job.sampling,
             logprobs=job.logprobs,
-            prompt=job.prompt if job.sampling.repetition_penalty != 1 else NO_TOKENS,
-            answer=self.tokens[prompt_end : self.known] if job.sampling.penalises else NO_TOKENS,
             stop_tokens=list(job.stop_tokens) if self.known < first_stop else [],
             first_stop=first_stop,
             constrained=self.constraint is not None,
@@ -90,7 +91,8 @@ class Sequence:
     def next_chunk(self, count: int) -> Chunk:
         start, end = self.reserved, self.reserved + count
         targets = self.job.prompt[start + 1 : end + 1] if self.scoring else NO_TOKENS
-        return Chunk(self.row, start, self.tokens[start:end], end == self.known, targets)
+        draws = end == self.known
+        return Chunk(self.row, start, self.tokens[start:end], draws, 0 if draws else int(self.tokens[end]), targets)
 
     def append(self, token: int, logprob: Logprob | None) -> Output:
         job, prompt_logprobs = self.job, self._undelivered_scores()

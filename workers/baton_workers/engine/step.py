@@ -14,11 +14,11 @@ class NewRow(Struct, array_like=True):
     """A sequence takes a row of the runner, which keeps its length, last token and penalty counts from then on."""
 
     row: int
-    length: int  # the tokens that its pages hold already
+    limit: int  # no position from here on is computed
+    tokens: np.ndarray  # all that are known, of which the first `prompt_tokens` are the prompt
+    prompt_tokens: int
     sampling: SamplingParams
     logprobs: int | None  # how many alternatives to report
-    prompt: np.ndarray  # this and `answer` are empty unless a penalty needs them
-    answer: np.ndarray
     stop_tokens: list[int]  # cannot be drawn before the position `first_stop`
     first_stop: int
     constrained: bool  # each of its draws gets a mask
@@ -31,6 +31,7 @@ class Chunk(Struct, array_like=True):
     start: int  # the position of the first
     tokens: np.ndarray
     draws: bool  # false while the sequence has more known tokens to compute
+    next_token: int  # the first of those, if it does not draw
     targets: np.ndarray  # the prompt tokens that follow the leading `tokens`, if their logprobs are wanted
 
 
@@ -40,18 +41,21 @@ class StepPlan(Struct, tag=True, array_like=True):
     decode_rows: list[int]  # each goes on from the token that it drew last, which the host may not have read yet
     chunks: list[Chunk]  # those of one token come first
     context: int  # no position of the step reaches this
+    width: int = 1  # the positions that each decode row computes: of its last token, and of drafts
+    drafts: int = 0  # to make for each, at least
 
 
 class Masks(Struct, tag=True, array_like=True):
-    """What each constrained row may draw, as `Constraint.allowed` gives it."""
+    """What each constrained row may draw, as `Constraint.allowed_along` gives it."""
 
-    rows: dict[int, np.ndarray | None]
+    rows: dict[int, list[np.ndarray | None]]
 
 
 class RowResult(NamedTuple):
-    tokens: list[int]  # from one to the runner's `width` for a decode row, and one for a chunk that draws
+    tokens: list[int]  # from one to `width` for a decode row, and one for a chunk that draws
     logprobs: list[Logprob]  # of those tokens, if they are wanted
     target_logprobs: list[Logprob]
+    drafts: list[int]  # of the tokens that follow
 
 
 PendingResults = Callable[[], list[RowResult]]  # waits for the step; the decode rows come first, then the chunks
@@ -59,8 +63,6 @@ PendingResults = Callable[[], list[RowResult]]  # waits for the step; the decode
 
 class Runner(Protocol):
     """Each `launch` is followed by one `draw`. Masks can be computed between the two, while the model runs."""
-
-    width: int  # the positions that a decode row computes in a step
 
     def launch(self, plan: StepPlan) -> None: ...
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -66,6 +66,27 @@ class Model(Protocol):
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """float32 [rows, vocabulary], whole on every rank."""
+
+
+class DraftState(NamedTuple):
+    hidden: torch.Tensor  # [tokens, hidden], of which `Model.logits` gives the next draft's
+    selection: torch.Tensor | None  # int32 [decode tokens, top_k]: slots that chained drafts attend to, if they share
+
+
+class DraftLayer(Protocol):
+    def empty_state(self, rows: int) -> DraftState: ...
+
+    def forward(self, tokens: torch.Tensor, state: DraftState, batch: Batch, cache: PagedCache) -> DraftState:
+        """Write the layer's rows at the batch's positions. `tokens` are those that *follow* them.
+
+        `state` is the model's at these positions, or for a chained draft the layer's own, one position back.
+        """
+
+
+@runtime_checkable
+class DraftingModel(Model, Protocol):
+    @property
+    def draft_layer(self) -> DraftLayer: ...
 
 
 class Family(Protocol):

@@ -24,7 +24,7 @@ class Leader:
     """A `Runner` whose steps run on every rank."""
 
     def __init__(self, runner: Runner, followers: list[StepChannel]) -> None:
-        self._runner, self._followers, self.width = runner, followers, runner.width
+        self._runner, self._followers = runner, followers
 
     def launch(self, plan: StepPlan) -> None:
         for follower in self._followers:

@@ -18,6 +18,7 @@ from baton_runtime import lifetime
 from baton_runtime.channel import Channel
 from baton_runtime.errors import StartupError
 from baton_runtime.settings import WorkerSettings
+from baton_workers.cache.keys import Blocks
 
 
 class Assignment(Struct):
@@ -36,7 +37,7 @@ class Ready(Struct, tag=True):
     vocab_size: int
     context: int
     sequences: int
-    block_tokens: int
+    blocks: Blocks
     backends: dict[str, str]
     fingerprint: Fingerprint
 

@@ -1,4 +1,4 @@
-"""A function as CUDA graphs, one for each of a ladder of sizes."""
+"""A part of a step, which runs as it is or as one of a ladder of CUDA graphs."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from baton_kernels.arithmetic import round_up
-from baton_workers.runner.copies import ALIGNMENT
+from baton_workers.runner.copies import ALIGNMENT, upload
 
 # Each is at most half as large again as the one before, once that is more than a few rows.
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
@@ -24,35 +24,56 @@ def ladder(largest: int) -> list[int]:
 
 class _Graph(NamedTuple, Generic[T]):
     graph: torch.cuda.CUDAGraph
-    inputs: torch.Tensor
-    uploaded: NDArray[np.int32]  # what `inputs` holds
+    vectors: torch.Tensor
+    uploaded: NDArray[np.int32]  # what `vectors` holds
     result: T
 
 
-class Graphs(Generic[T]):
-    """`function` takes int32 vectors of one length, and `padding` has each one's value for an unused place."""
+class Stage(Generic[T]):
+    """`function` takes int32 vectors from the host and then tensors of the device, all with one length.
 
-    def __init__(self, function: Callable[..., T], padding: Sequence[int], largest: int, device: torch.device) -> None:
-        self.sizes = ladder(largest)
+    `padding` has each vector's value for a place that only fills a graph up. The tensors hold anything there.
+    """
+
+    def __init__(self, function: Callable[..., T], padding: Sequence[int], device: torch.device) -> None:
+        self._function, self._device = function, device
         self._padding = np.array(padding, np.int32)[:, None]
         self._graphs: dict[int, _Graph[T]] = {}
+        self._tensors: list[torch.Tensor] = []
+        self.sizes: list[int] = []
+
+    def capture(self, largest: int, *examples: torch.Tensor) -> T:
+        """`examples` stand for the tensors, whatever their length. Returns a result, as an example for later stages."""
+        self.sizes = ladder(largest)
+        self._tensors = [example.new_zeros((largest, *example.shape[1:])) for example in examples]
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(self.sizes):  # the smaller ones then fit the memory that the largest took
             blank = self._padding.repeat(round_up(size, ALIGNMENT // self._padding.itemsize), axis=1)
-            inputs = torch.tensor(blank, device=device)
-            function(*inputs[:, :size])  # compiling cannot be captured
+            vectors = torch.tensor(blank, device=self._device)
+            arguments = [*vectors[:, :size], *(tensor[:size] for tensor in self._tensors)]
+            example = self._function(*arguments)  # compiling cannot be captured
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                self._graphs[size] = _Graph(graph, inputs, blank, function(*inputs[:, :size]))
+                self._graphs[size] = _Graph(graph, vectors, blank, self._function(*arguments))
+        return example
 
-    def __call__(self, inputs: NDArray[np.int32]) -> T:
-        """`inputs` is [vectors, length]. The result has the padding's places too, and lasts until the next call."""
-        length = inputs.shape[1]
+    def __call__(
+        self, vectors: NDArray[np.int32], *tensors: torch.Tensor, capturable: bool = True, **more: object
+    ) -> T:
+        """`vectors` is [vectors, length], and a graph does without `more`.
+
+        A graph's result has its padding's places too, and lasts until the next call.
+        """
+        length = vectors.shape[1]
+        if not (capturable and self.sizes and length <= self.sizes[-1]):
+            return self._function(*upload(self._device, *vectors), *(tensor[:length] for tensor in tensors), **more)
         chosen = self._graphs[self.sizes[bisect.bisect_left(self.sizes, length)]]
         padded = self._padding.repeat(chosen.uploaded.shape[1], axis=1)
-        padded[:, :length] = inputs
+        padded[:, :length] = vectors
         if not np.array_equal(padded, chosen.uploaded):  # the same rows decoding again need nothing from the host
-            chosen.inputs.copy_(torch.from_numpy(padded).pin_memory(), non_blocking=True)
+            chosen.vectors.copy_(torch.from_numpy(padded).pin_memory(), non_blocking=True)
             chosen.uploaded[:] = padded
+        for kept, tensor in zip(self._tensors, tensors, strict=True):
+            kept[:length].copy_(tensor[:length])
         chosen.graph.replay()
         return chosen.result

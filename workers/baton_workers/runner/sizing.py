@@ -40,6 +40,7 @@ class Sizes:
     context: int
     tokens: int
     sequences: int
+    width: int = 1  # the most tokens that a decode row computes in a step
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def plan(
         raise StartupError(f"--max-model-len {context} is more than the model's {costs.max_positions} positions")
     sequences = settings.max_num_seqs or budget.sequences
     tokens = settings.max_num_batched_tokens or budget.prompt_tokens
-    sizes = Sizes(costs.vocabulary, 0, context, tokens, sequences)
+    drafts = settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0
+    sizes = Sizes(costs.vocabulary, 0, context, tokens, sequences, width=1 + drafts)
 
     def pool_pages(blocks: int) -> tuple[int, ...]:
         kept_tokens, workers = blocks * block_tokens(costs.pools), settings.workers_per_device
@@ -112,8 +114,10 @@ def require_tails(sizes: Sizes, pools: Sequence[Pool], pages: Sequence[int]) -> 
 def _working_bytes(costs: Costs, sizes: Sizes, budget: Budget) -> int:
     step = costs.step(sizes)
     graphs = step * min(budget.graph_tokens, sizes.tokens) // sizes.tokens  # their memory is apart from other steps'
-    logits = costs.vocabulary * (LOGIT_BYTES * max(sizes.sequences, TILE_ROWS) + RULE_BYTES * sizes.sequences)
-    return step + graphs + logits + budget.overhead
+    draws = max(sizes.sequences * sizes.width, TILE_ROWS)
+    logits = costs.vocabulary * (LOGIT_BYTES * draws + RULE_BYTES * sizes.sequences)
+    histories = 4 * sizes.sequences * sizes.context if sizes.width > 1 else 0  # which ngram drafts come from
+    return step + graphs + logits + histories + budget.overhead
 
 
 def _tail_pages(pool: Pool, sizes: Sizes) -> int:

@@ -24,6 +24,8 @@ from baton_workers.models.interface import Family, LoadOptions, Model, Placement
 from baton_workers.models.loading import checkpoint
 from baton_workers.parallel.groups import Groups
 from baton_workers.runner import sizing
+from baton_workers.runner.drafts.choose import choose_drafter
+from baton_workers.runner.rows import Rows
 from baton_workers.runner.runner import ModelRunner
 from baton_workers.runner.tables import PageTables
 from baton_workers.runner.warm_up import warm_up
@@ -97,11 +99,13 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     own = devices[groups.tensor.rank]
     placement = _placement(settings, own, groups)
     device, budget = placement.device, sizing.CPU if own == memory.CPU else sizing.GPU
-    family = read_family(folder)
+    speculation = settings.speculative_config
+    family = read_family(folder, with_mtp=bool(speculation and speculation.method == "mtp"))
     pools = family.pools(placement)
 
     def limits(sizes: sizing.Sizes) -> Limits:
-        return Limits(sizes.tokens, sizes.sequences, sizes.context, int(settings.indexer_logits_mb * 2**20))
+        decode_tokens = sizes.sequences * sizes.width
+        return Limits(sizes.tokens, decode_tokens, sizes.context, int(settings.indexer_logits_mb * 2**20))
 
     def step_bytes(sizes: sizing.Sizes) -> int:
         return family.step_bytes(placement, limits(sizes))
@@ -124,7 +128,9 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     model = family.load(None if settings.load_format == "dummy" else folder, options)
     workspace.lock()
     tables = PageTables(pools, _pool_memory(region, geometry), sizes.sequences + 1, sizes.context, sizes.tokens)
-    runner = ModelRunner(model, tables, sizes, device)
+    rows = Rows(sizes.sequences, sizes.width, sizes.vocabulary, device)
+    drafter = choose_drafter(speculation, model, tables, rows, sizes.context) if speculation else None
+    runner = ModelRunner(model, tables, rows, drafter, sizes)
     prompt_tokens = 0
     if device.type == "cuda":
         log.info("compiling kernels")
@@ -172,6 +178,7 @@ def _fingerprint(settings: WorkerSettings, folder: Path, placement: Placement, p
         "model": checkpoint.identity(folder) + (" with dummy weights" if settings.load_format == "dummy" else ""),
         "dtype": str(placement.dtype).removeprefix("torch."),
         "cache layout": f"{placement.cache_kind}{scale} ({row_bytes} bytes a row)",
+        "drafter in the cache": "mtp" if any(pool.lookahead for pool in pools) else "none",
         "device": placement.device.type,
     }
 

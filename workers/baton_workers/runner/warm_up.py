@@ -31,7 +31,7 @@ def _run(runner: Runner, geometry: Geometry, sizes: Sizes, start: int, count: in
         first = pool.needed_after(start).start
         pages.append(PageRun(first, [spare] * (pool.pages_for(start + count) - first)))
     sampling = SamplingParams(top_p=0.9, presence_penalty=1)
-    row = NewRow(0, start, sampling, 1, NO_TOKENS, NO_TOKENS, [], 0, constrained=True)
-    chunk = Chunk(0, start, np.arange(count, dtype=np.int32) % sizes.vocabulary, True, NO_TOKENS)
+    row = NewRow(0, sizes.context, np.zeros(1, np.int32), 1, sampling, 1, [], 0, constrained=True)
+    chunk = Chunk(0, start, np.arange(count, dtype=np.int32) % sizes.vocabulary, True, 0, NO_TOKENS)
     runner.launch(StepPlan([row], [(0, pages)], [], [chunk], start + count))
-    runner.draw(Masks({0: None}))()
+    runner.draw(Masks({0: [None]}))()

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -43,6 +43,7 @@ class Grammar:
         if spec.trigger and (spec.in_reasoning or spec.free_text):
             self._markers.append(spec.trigger.encode())
         self._tail = b""  # the last few bytes
+        self._consumed = 0  # tokens that the matcher has taken
 
     def allowed(self) -> NDArray[np.int32] | None:
         if not self._markers:
@@ -55,6 +56,21 @@ class Grammar:
                 if self._tail.endswith(marker[:length]):  # text after the marker in the same token would go unchecked
                     banned += self._tokens.running_past(marker[length:])
         return self._tokens.all_but(banned) if banned else None
+
+    def allowed_along(self, drafts: Sequence[int]) -> list[NDArray[np.int32] | None]:
+        markers, tail, consumed = self._markers, self._tail, self._consumed
+        masks = [self.allowed()]
+        for draft in drafts:
+            mask = masks[-1]
+            if draft in self._tokens.eos or (mask is not None and not mask[draft // 32] >> draft % 32 & 1):
+                break
+            self.advance(draft)
+            masks.append(self.allowed())
+        if self._consumed > consumed:
+            self._matcher.rollback(self._consumed - consumed)
+            _check(self._matcher, self._spec.param)
+        self._markers, self._tail, self._consumed = markers, tail, consumed
+        return masks
 
     def advance(self, token: int) -> None:
         if not self._markers:
@@ -69,6 +85,7 @@ class Grammar:
 
     def _consume(self, tokens: list[int]) -> None:
         self._matcher.consume_tokens(tokens)
+        self._consumed += len(tokens)
         _check(self._matcher, self._spec.param)
 
 

@@ -13,6 +13,7 @@ from baton_workers.models.families.deepseek_v4 import DeepseekV4
 from baton_workers.models.families.deepseek_v32 import DeepseekV32
 from baton_workers.models.families.glm import Glm
 from baton_workers.models.families.llama import Llama, Mistral, Qwen2
+from baton_workers.models.families.mtp import WithMtp
 from baton_workers.models.interface import Family
 from baton_workers.models.loading.checkpoint import read_json
 from baton_workers.models.loading.fields import first_fault
@@ -30,13 +31,14 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
 }
 
 
-def read_family(folder: Path) -> Family:
+def read_family(folder: Path, with_mtp: bool = False) -> Family:
+    """`with_mtp` adds the checkpoint's multi-token-prediction layer."""
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     config = read_json(path)
     generation = read_json(generation_path) if generation_path.exists() else {}
     try:
-        family = _family_of(config.get("model_type"))
-        return family(config | {"eos_token_ids": _end_tokens(config, generation)})
+        family = _family_of(config.get("model_type"))(config | {"eos_token_ids": _end_tokens(config, generation)})
+        return _with_mtp(family, config["model_type"]) if with_mtp else family
     except ValidationError as error:
         raise StartupError(f"{path}: {first_fault(error)}") from error
     except ValueError as error:
@@ -51,6 +53,15 @@ def _family_of(model_type: Any) -> Callable[[dict[str, Any]], Family]:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ValueError(f"model_type {model_type!r} is not supported; Baton serves {', '.join(FAMILIES)}")
     return FAMILIES[model_type]
+
+
+def _with_mtp(family: Family, model_type: str) -> Family:
+    advice = 'so --speculative-config needs "method": "ngram"'
+    if not isinstance(family, DeepseekV3 | DeepseekV32 | Glm):
+        raise ValueError(f"Baton has no multi-token prediction for {model_type}, {advice}")
+    if not family.config.num_nextn_predict_layers:
+        raise ValueError(f"num_nextn_predict_layers is 0: there is no multi-token-prediction layer, {advice}")
+    return WithMtp(family)
 
 
 def _end_tokens(*configs: dict[str, Any]) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context, attention_dtype
 from baton_workers.models.layers.decoder import BlockSpec, Decoder, block_name, decoder_tensors
 from baton_workers.models.loading.manifest import EMBEDDING, Entry, require_whole_blocks
-from baton_workers.models.loading.weights import Naming, open_weights
+from baton_workers.models.loading.weights import Naming, Weights, open_weights
 from baton_workers.parallel.groups import Groups
 
 
@@ -33,9 +33,19 @@ class Stack(ABC):
     def layout(self, placement: Placement) -> CacheLayout:
         return self.attention.layout(placement)
 
+    def tensors(self, groups: Groups) -> dict[str, Entry]:
+        return dict(decoder_tensors(self.config, self.blocks, groups))
+
+    def skipped(self) -> tuple[str, ...]:
+        """How the names begin of the checkpoint's tensors that are not loaded."""
+        return tuple(f"{block_name(len(self.blocks) + extra)}." for extra in range(self.config.draft_layers))
+
+    def build(self, ctx: Context, weights: Weights) -> Decoder:
+        return Decoder(self.config, self.blocks, ctx, weights)
+
     def manifest(self, groups: Groups) -> dict[str, Entry]:
-        """Every tensor of the checkpoint, and the rank's part of it."""
-        entries = dict(decoder_tensors(self.config, self.blocks, groups))
+        """Every tensor that is loaded, and the rank's part of it."""
+        entries = self.tensors(groups)
         if self.config.fp8 and groups.tensor.size > 1:
             require_whole_blocks(entries, groups.tensor)
         return entries
@@ -73,11 +83,11 @@ class Stack(ABC):
 
     def load(self, folder: Path | None, options: LoadOptions) -> Decoder:
         placement, config = options.placement, self.config
-        drafters = tuple(f"{block_name(len(self.blocks) + extra)}." for extra in range(config.draft_layers))
-        with open_weights(folder, Naming(drafters), self.manifest(placement.groups), config.fp8, placement) as weights:
+        naming, entries = Naming(self.skipped()), self.manifest(placement.groups)
+        with open_weights(folder, naming, entries, config.fp8, placement) as weights:
             try:
                 spec = self.attention.kernel_spec(placement, options.limits)
                 ctx = Context.choose(spec, self.attention.rope, config.fp8, options)
-                return Decoder(config, self.blocks, ctx, weights)
+                return self.build(ctx, weights)
             except UnsupportedError as error:
                 raise StartupError(str(error)) from error

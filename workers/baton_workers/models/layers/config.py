@@ -70,7 +70,7 @@ class DecoderConfig(Section):
 
     @property
     def draft_layers(self) -> int:
-        """Multi-token prediction blocks that may follow the last layer. They are not loaded."""
+        """Multi-token prediction blocks that may follow the last layer. Only drafting loads one."""
         return self.num_nextn_predict_layers
 
     def rope(self, dim: int, interleaved: bool) -> RopeSpec:

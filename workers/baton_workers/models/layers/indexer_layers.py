@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from baton_workers.models.layers.config import DecoderConfig
-from baton_workers.models.loading.fields import Count, CountOrZero, LayerKinds, per_layer
+from baton_workers.models.loading.fields import Count, CountOrZero, Flag, LayerKinds, per_layer
 
 
 class IndexerLayersConfig(DecoderConfig):
@@ -13,6 +13,7 @@ class IndexerLayersConfig(DecoderConfig):
     index_topk_pattern: LayerKinds | None = None
     index_topk_freq: Count = 1
     index_skip_topk_offset: CountOrZero = 2
+    index_share_for_mtp_iteration: Flag = False  # chained drafts reuse the first draft's selection
 
     @cached_property
     def indexed_layers(self) -> list[int]:

@@ -1,0 +1,119 @@
+"""What drafts cost and what they gain.
+
+    python -m benchmarks.speculation step    # on a GPU: steps with MTP drafts beside plain ones, on one rank's share
+    python -m benchmarks.speculation edit    # the default model edits a file, with ngram drafts and without
+
+Random weights say nothing of how often a real drafter is right, so `step` gives costs alone.
+"""
+
+import gc
+import inspect
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+
+from baton_workers.cache import allocator
+from baton_workers.engine.drafts import DraftControl
+from baton_workers.engine.interface import Job, SamplingParams
+from testkit.cluster import Cluster
+from testkit.engine import LocalEngine, local_engine
+from testkit.share import v32_share
+
+MTP_DRAFTS, NGRAM_DRAFTS = 3, 7
+CONTEXT, STREAMS = 8192, (1, 8, 32)
+DEPTHS, PUBLISHED_DEPTH = (4, 20), 61
+SETTLING_STEPS, TIMED_STEPS = 24, 100
+ANSWER_TOKENS, EDIT_RUNS = 400, 3
+
+
+def _step_ms(engine: LocalEngine, prompts: list[np.ndarray]) -> float:
+    """The mean, so that the control's trials of other widths count. Greedy drafts of a random model are never right."""
+    room = engine.rank.sizes.context - CONTEXT
+    numbers = engine.submit([Job("", prompt, room, SamplingParams(temperature=0)) for prompt in prompts])
+    while not all(engine.outputs[number] for number in numbers):
+        engine.turn()
+    for _ in range(SETTLING_STEPS):
+        engine.turn()
+    start = time.perf_counter()
+    for _ in range(TIMED_STEPS):
+        engine.turn()
+    seconds = time.perf_counter() - start
+    for number in numbers:
+        engine.abort(number)
+    return seconds / TIMED_STEPS * 1e3
+
+
+def _steps_at_depth(layers: int) -> dict[str, float]:
+    speculation = json.dumps({"method": "mtp", "num_speculative_tokens": MTP_DRAFTS})
+    sizes = {"max_model_len": CONTEXT + 1024, "max_num_seqs": max(STREAMS), "num_pages": 160 * max(STREAMS)}
+    figures = {}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(v32_share(layers) | {"num_nextn_predict_layers": 1}))
+        with local_engine(Path(folder), load_format="dummy", speculative_config=speculation, **sizes) as engine:
+            gc.freeze()  # as a rank does
+            random = np.random.default_rng(0)
+            prompts = list(random.integers(engine.rank.sizes.vocabulary, size=(max(STREAMS), CONTEXT), dtype=np.int32))
+            for streams in STREAMS:
+                figures[f"refused_{streams}"] = _step_ms(engine, prompts[:streams])
+                with mock.patch.object(DraftControl, "choose", lambda *_, **__: (MTP_DRAFTS + 1, MTP_DRAFTS)):
+                    figures[f"drafts_{streams}"] = _step_ms(engine, prompts[:streams])
+            for streams in STREAMS:
+                no_drafter = mock.patch.object(engine.rank.runner, "_drafter", None)
+                with no_drafter, mock.patch.object(DraftControl, "choose", lambda *_, **__: (1, 0)):
+                    figures[f"plain_{streams}"] = _step_ms(engine, prompts[:streams])
+    return figures
+
+
+def step() -> dict[str, dict[str, float]]:
+    """Milliseconds at two depths, and on the line through them at the published one."""
+    shallow, deep = (_steps_at_depth(layers) for layers in DEPTHS)
+    reach = (PUBLISHED_DEPTH - DEPTHS[0]) / (DEPTHS[1] - DEPTHS[0])
+    scaled = {name: shallow[name] + (deep[name] - shallow[name]) * reach for name in deep}
+    return {f"{DEPTHS[0]} layers": shallow, f"{DEPTHS[1]} layers": deep, f"scaled to {PUBLISHED_DEPTH}": scaled}
+
+
+def _edit_speed(prompt: str, *flags: str) -> tuple[float, str]:
+    """Tokens a second once the prompt is cached, and the answer."""
+    with Cluster() as cluster:
+        router = cluster.serve("--num-pages", 128, "--max-num-seqs", 8, *flags)
+        body = {"prompt": prompt, "temperature": 0, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
+        router.post("/v1/completions", **body | {"max_tokens": 1}).raise_for_status()
+        speeds = []
+        for _ in range(EDIT_RUNS):
+            start = time.perf_counter()
+            answer = router.post("/v1/completions", **body).raise_for_status().json()
+            speeds.append(ANSWER_TOKENS / (time.perf_counter() - start))
+    return statistics.median(speeds), answer["choices"][0]["text"]
+
+
+def edit() -> dict[str, object]:
+    source = inspect.getsource(allocator.Allocator)
+    prompt = f"```python\n{source}```\n\nThe same file, with the class renamed to Pool:\n\n```python\nclass Pool:"
+    speculation = json.dumps({"method": "ngram", "num_speculative_tokens": NGRAM_DRAFTS})
+    plain, plain_text = _edit_speed(prompt)
+    drafted, drafted_text = _edit_speed(prompt, "--speculative-config", speculation)
+    return {
+        "plain_tokens_per_second": plain,
+        "ngram_tokens_per_second": drafted,
+        "same_text": plain_text == drafted_text,
+    }
+
+
+def main() -> None:
+    if sys.argv[1:] == ["edit"]:
+        print(json.dumps(edit(), indent=1))
+    elif sys.argv[1:] == ["step"] and torch.cuda.is_available():
+        print(json.dumps(step(), indent=1))
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""A worker's engine in this process, over a real cache, with its caller in the front end's place."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from baton_runtime.settings import WorkerSettings
+from baton_workers.engine.interface import Job, Output
+from baton_workers.engine.messages import Abort, Submit, Update
+from baton_workers.parallel.groups import Groups
+from baton_workers.rank import assemble_engine
+from baton_workers.runner import startup
+from testkit.cluster import Cluster
+
+
+class LocalEngine:
+    def __init__(self, settings: WorkerSettings) -> None:
+        folder = Path(settings.model)
+        startup.use_device(settings, 0)
+        self.rank = startup.build(settings, folder, Groups(), owner=f"local {id(self)}", on_lost=lambda: None)
+        self._inbox, self._loop = assemble_engine(self.rank, self.rank.runner, folder, self._receive)
+        self._numbers = itertools.count()
+        self.outputs: defaultdict[int, list[Output]] = defaultdict(list)  # by the job's number
+        self.draft_tokens = self.accepted_tokens = 0
+
+    def submit(self, jobs: Sequence[Job]) -> list[int]:
+        """Each as a request of its own. Returns their numbers."""
+        numbers = [next(self._numbers) for _ in jobs]
+        for number, job in zip(numbers, jobs, strict=True):
+            self._inbox.receive(Submit(number, [job], log_id=""))
+        return numbers
+
+    def abort(self, number: int) -> None:
+        self._inbox.receive(Abort(number))
+
+    def turn(self) -> None:
+        self._loop.turn()
+
+    def run(self, jobs: Sequence[Job]) -> list[list[Output]]:
+        """All the outputs of each job."""
+        outputs = [self.outputs[number] for number in self.submit(jobs)]
+        while not all(own and own[-1].finish for own in outputs):
+            self.turn()
+        return outputs
+
+    def _receive(self, update: Update) -> None:
+        for failure in update.failures:
+            raise failure.error()
+        for number, output in update.outputs:
+            self.outputs[number].append(output)
+        self.draft_tokens += update.draft_tokens
+        self.accepted_tokens += update.accepted_tokens
+
+
+@contextlib.contextmanager
+def local_engine(folder: Path, **flags: Any) -> Iterator[LocalEngine]:
+    """Over a cache in a process of its own. `flags` are a worker's."""
+    with Cluster() as cluster:
+        given = {"cache": cluster.cache().address, "cluster_secret": cluster.secret, "model": str(folder)}
+        yield LocalEngine(WorkerSettings(**given, **flags))

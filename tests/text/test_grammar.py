@@ -1,0 +1,49 @@
+"""A grammar's masks along drafts, which may cross the end of the reasoning or the start of a call."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from baton_protocol.conversation import Function
+from baton_workers.text.answer_rules import Demand
+from tests.text import folders
+
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+CALL = "<tool_call>count<arg_key>n</arg_key><arg_value>12</arg_value></tool_call>"
+CASES = {
+    "json after reasoning": (SCHEMA, [], False, 'Hm.</think>{"n": 12}'),
+    "a call within free text": (None, [Function(name="count", parameters=SCHEMA, strict=True)], True, f"Hm.{CALL}"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_masks_along_drafts_are_those_of_taking_them_one_by_one_and_leave_no_trace(case, tmp_path):
+    answer, tools, free_text, script = CASES[case]
+    text, chance = folders.load(folders.glm(tmp_path)), random.Random(0)
+    grammars, tokens = text.grammars("tools"), [*text.vocabulary("prompt").encode(script), min(text.eos)]
+    dialect = text.chat().template.dialect
+    spec = grammars.describe(Demand(answer=answer, tools=tools, dialect=dialect, one_call=True, free_text=free_text))
+    spec = replace(spec, in_reasoning=not free_text)
+
+    def allows(mask, token):
+        return mask is None or np.unpackbits(mask.view(np.uint8), bitorder="little")[token]
+
+    grammar, cut_short = grammars.start(spec, []), 0
+    for place, token in enumerate(tokens):
+        for wrong in range(5):
+            drafts = tokens[place : place + 4]
+            if wrong < len(drafts):
+                drafts[wrong] = chance.randrange(3, len(text.pieces))
+            expected = [grammars.start(spec, tokens[:place]).allowed()]
+            for count, draft in enumerate(drafts, 1):
+                if draft in text.eos or not allows(expected[-1], draft):
+                    cut_short += 1
+                    break
+                expected.append(grammars.start(spec, tokens[:place] + drafts[:count]).allowed())
+            np.testing.assert_equal(grammar.allowed_along(drafts), expected)
+        assert allows(grammar.allowed(), token)
+        if token not in text.eos:
+            grammar.advance(token)
+    assert cut_short > 10

@@ -1,0 +1,60 @@
+"""The multi-token-prediction layer of DeepSeek-V3 and its kin: one more block, which predicts the token after next."""
+
+import torch
+
+from baton_kernels.batch import Batch
+from baton_kernels.dense.interface import Activations
+from baton_workers.models.interface import DraftState, PagedCache
+from baton_workers.models.layers.attention import Selections
+from baton_workers.models.layers.config import DecoderConfig
+from baton_workers.models.layers.decoder import Block, BlockSpec, Decoder, block_name
+from baton_workers.models.layers.pools import layer_cache
+from baton_workers.models.layers.routes import split
+from baton_workers.models.loading.manifest import Entries, Entry, under
+from baton_workers.models.loading.weights import Weights
+from baton_workers.parallel.groups import Groups
+
+COPIES = ("embed_tokens.", "shared_head.head.")  # of the model's own, which a checkpoint may repeat in this layer
+
+
+def mtp_tensors(config: DecoderConfig, block: BlockSpec, groups: Groups) -> Entries:
+    hidden = config.hidden_size
+    own = [(f"{norm}.weight", Entry((hidden,))) for norm in ("enorm", "hnorm", "shared_head.norm")]
+    own.append(("eh_proj.weight", Entry((hidden, 2 * hidden))))
+    return under(block_name(config.num_hidden_layers), [*own, *block.tensors(config, groups)])
+
+
+class MtpLayer:
+    """A `DraftLayer`. With `shares_selection`, chained drafts attend to the tokens that were chosen for the first."""
+
+    def __init__(self, model: Decoder, block: BlockSpec, shares_selection: bool, weights: Weights) -> None:
+        self.ctx, self.eps, self.vocabulary, self.index = model.ctx, model.eps, model.vocabulary, len(model.layers)
+        self.shares_selection, name = shares_selection, block_name(self.index)
+        self.token_norm, self.state_norm = (
+            weights.tensor(f"{name}.enorm.weight"),
+            weights.tensor(f"{name}.hnorm.weight"),
+        )
+        self.join = self.ctx.dense.pack(weights.matrix(f"{name}.eh_proj.weight"))
+        self.block = Block(block, self.eps, self.ctx, weights, name)
+        self.norm = weights.tensor(f"{name}.shared_head.norm.weight")
+
+    def empty_state(self, rows: int) -> DraftState:
+        slots = self.norm.new_full((rows, self.ctx.spec.top_k), -1, dtype=torch.int32)
+        return DraftState(self.norm.new_zeros((rows, len(self.norm))), slots if self.shares_selection else None)
+
+    def forward(self, tokens: torch.Tensor, state: DraftState, batch: Batch, cache: PagedCache) -> DraftState:
+        dense, spec = self.ctx.dense, self.ctx.spec
+        embedded = dense.rms_norm(self.vocabulary.embed(tokens), self.token_norm, self.eps)
+        previous = dense.rms_norm(state.hidden, self.state_norm, self.eps)
+        # The embedding comes first in the checkpoints, though last in the paper.
+        residual = dense.linear(Activations(torch.cat((embedded.values, previous.values), 1)), self.join)
+
+        routes = split(batch, spec)
+        selections: Selections = [None] * len(routes)
+        keeps_selection = self.shares_selection and batch.decode_tokens > 0
+        if keeps_selection:
+            routes[0], selections[0] = routes[0]._replace(selects=state.selection is None), state.selection
+        view = layer_cache(cache, spec.layout, self.index, self.block.attention.indexed)
+        x = self.block(residual, residual, view, batch, routes, selections)
+        hidden = dense.rms_norm(x, self.norm, self.eps, residual).values
+        return DraftState(hidden, selections[0] if keeps_selection else None)

@@ -1,0 +1,23 @@
+"""Where a drafter joins a step. It leaves each row's drafts in `Rows.state.pending`, for the next step to verify."""
+
+import torch
+
+from baton_kernels.rows.interface import Resolved
+from baton_workers.engine.step import NewRow
+from baton_workers.runner.inputs import Forward
+
+
+class Drafter:
+    """Each call does nothing until a subclass needs it."""
+
+    def start(self, new: NewRow) -> None:
+        """A sequence takes a row."""
+
+    def within_draw(self, accepted: torch.Tensor, rows: torch.Tensor, columns: Resolved) -> None:
+        """The last part of the draw's graph."""
+
+    def after_step(self, forward: Forward, drawn: torch.Tensor | None) -> None:
+        """`drawn` has a token for each of the step's drawing columns, if there are any."""
+
+    def capture(self, most_tokens: int, hidden: torch.Tensor) -> None:
+        """Capture what `after_step` runs, for steps of up to so many tokens. `hidden` is an example of the model's."""

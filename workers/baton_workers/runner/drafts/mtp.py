@@ -1,0 +1,94 @@
+"""Drafts from the checkpoint's multi-token-prediction layer.
+
+After every step the layer *follows* the model: its row at position t is made from the model's state there and from
+token t + 1. Its result at a row's last accepted position gives the first draft. Further drafts are *chained*: each is
+fed back with the layer's own result, one position on. The next step's following writes over those rows.
+"""
+
+import functools
+
+import numpy as np
+import torch
+
+from baton_kernels.batch import Batch, Span
+from baton_kernels.rows.interface import NO_TOKEN, PENDING
+from baton_workers.models.interface import DraftingModel, DraftState
+from baton_workers.runner.copies import upload
+from baton_workers.runner.drafts.interface import Drafter
+from baton_workers.runner.graphs import Stage
+from baton_workers.runner.inputs import Forward
+from baton_workers.runner.rows import Rows
+from baton_workers.runner.tables import PageTables
+
+
+class MtpDrafter(Drafter):
+    def __init__(self, model: DraftingModel, tables: PageTables, rows: Rows, context: int) -> None:
+        self._model, self._layer = model, model.draft_layer
+        self._tables, self._rows, self._context = tables, rows, context
+        self._last = self._layer.empty_state(rows.padding + 1)  # each row's, at its last accepted position
+        self._following = Stage(self._follow, [rows.padding], rows.device)
+        self._chains = {
+            drafts: Stage(functools.partial(self._chain, drafts), [rows.padding], rows.device)
+            for drafts in range(1, rows.width)
+        }
+
+    def after_step(self, forward: Forward, drawn: torch.Tensor | None) -> None:
+        plan, inputs = forward.plan, forward.inputs
+        tensors = forward.hidden, forward.positions, self._next_tokens(forward, drawn)
+        self._following(
+            inputs.columns[1:2], *tensors, capturable=forward.capturable, context=plan.context, spans=inputs.spans
+        )
+        if plan.decode_rows:
+            # One draft at least: the scheduler learns from it whether drafts have become worth verifying again.
+            self._chains[max(plan.drafts, 1)](np.array([plan.decode_rows], np.int32))
+
+    def capture(self, most_tokens: int, hidden: torch.Tensor) -> None:
+        integers = self._rows.state.lengths
+        self._following.capture(most_tokens, hidden, integers, integers)
+        for chain in self._chains.values():
+            chain.capture(min(self._rows.padding, most_tokens))
+
+    def _next_tokens(self, forward: Forward, drawn: torch.Tensor | None) -> torch.Tensor:
+        """The token after each column."""
+        inputs, chunks = forward.inputs, forward.plan.chunks
+        if drawn is not None and len(drawn) == inputs.columns.shape[1]:
+            return drawn
+        known = np.roll(inputs.columns[0], -1)
+        for start, chunk in zip(inputs.chunk_starts, chunks, strict=True):
+            known[start + len(chunk.tokens) - 1] = chunk.next_token
+        tokens, drawing = upload(self._rows.device, known, inputs.drawing.astype(np.int64))
+        return tokens if drawn is None else tokens.index_copy_(0, drawing, drawn)
+
+    def _follow(
+        self,
+        rows: torch.Tensor,
+        hidden: torch.Tensor,
+        positions: torch.Tensor,
+        tokens: torch.Tensor,
+        context: int | None = None,
+        spans: tuple[Span, ...] = (),
+    ) -> None:
+        padding = self._rows.padding
+        batch = Batch(positions.masked_fill(rows == padding, -1), rows, context or self._context, spans)
+        state = self._layer.forward(tokens, DraftState(hidden, None), batch, self._tables)
+        decoding = batch.decode_tokens  # a chunk's row gets no drafts before its first decode step
+        rows, positions = rows[:decoding], batch.positions[:decoding]
+        is_last = positions + 1 == self._rows.state.lengths.index_select(0, rows)
+        targets = torch.where(is_last, rows, padding).long()
+        for kept, values in zip(self._last, state, strict=True):
+            if kept is not None and values is not None:
+                kept.index_copy_(0, targets, values[:decoding])
+
+    def _chain(self, drafts: int, rows: torch.Tensor) -> None:
+        """A draft is drawn with the seed and position of the draw that will verify it, so both have the same noise."""
+        hidden, selection = self._last
+        state = DraftState(hidden.index_select(0, rows), None if selection is None else selection.index_select(0, rows))
+        pending, targets = torch.full_like(rows, PENDING), rows.long()
+        for depth in range(drafts):
+            columns = self._rows.resolve(pending, rows, torch.full_like(rows, depth))
+            if depth:
+                batch = Batch((columns.positions - 1).clamp_min_(-1), rows, self._context)
+                state = self._layer.forward(columns.tokens, state, batch, self._tables)
+            drawn = self._rows.sample(self._model.logits(state.hidden), columns.sampling)
+            drawn.masked_fill_(columns.positions < 0, NO_TOKEN)
+            self._rows.state.pending[:, depth + 1].index_copy_(0, targets, drawn)
