@@ -64,6 +64,9 @@ class Model(Protocol):
         A batch without spans can be captured in a graph. In any batch, nothing waits for the device.
         """
 
+    def fill(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> None:
+        """Only write them into the cache, for a chunk whose hidden states nobody reads."""
+
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """float32 [rows, vocabulary], whole on every rank."""
 

@@ -99,7 +99,9 @@ class ModelRunner:
         self._tables.add(plan.new_pages)
         inputs = step_inputs(plan)
         capturable = self._graphs_take_spans or not inputs.spans
-        computed = self._model_stage(inputs.columns, capturable=capturable, context=plan.context, spans=inputs.spans)
+        is_read = bool(len(inputs.drawing) or self._drafter or any(len(chunk.targets) for chunk in plan.chunks))
+        known = {"context": plan.context, "spans": inputs.spans, "is_read": is_read}
+        computed = self._model_stage(inputs.columns, capturable=capturable, **known)
         return Forward(plan, inputs, capturable, *computed)
 
     def _run_model(
@@ -109,10 +111,14 @@ class ModelRunner:
         places: torch.Tensor,
         context: int | None = None,
         spans: tuple[Span, ...] = (),
+        is_read: bool = True,
     ) -> Computed:
-        """Without `context` and `spans` it asks nothing of the host, and a captured graph serves any step."""
+        """Without the last three it asks nothing of the host, and a captured graph serves any step."""
         columns = self._rows.resolve(tokens, rows, places)
         batch = Batch(columns.positions, rows, context or self._sizes.context, spans)
+        if not is_read:
+            self._model.fill(columns.tokens, batch, self._tables)
+            return Computed(torch.empty(0), columns.positions)
         return Computed(self._model.forward(columns.tokens, batch, self._tables), columns.positions)
 
     def _start_draw(self, forward: Forward) -> Drawn:

@@ -82,9 +82,11 @@ class Block:
 
         The first block is given the residual itself as `x`, and has nothing to add.
         """
-        normed = self.dense.rms_norm(x, self.attention_norm, self.eps, None if x is residual else residual)
-        x = self.attention(normed, cache, batch, routes, selections)
+        x = self.attention(self.attention_input(x, residual), cache, batch, routes, selections)
         return self.mlp(self.dense.rms_norm(x, self.mlp_norm, self.eps, residual), batch)
+
+    def attention_input(self, x: torch.Tensor, residual: torch.Tensor) -> Activations:
+        return self.dense.rms_norm(x, self.attention_norm, self.eps, None if x is residual else residual)
 
 
 class Decoder:
@@ -99,15 +101,28 @@ class Decoder:
         self._views: list[LayerCache] = []
 
     def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
-        routes = split(batch, self.ctx.spec)
-        selections: Selections = [None] * len(routes)
-        x = residual = self.vocabulary.embed(tokens)
-        for block, view in zip(self.layers, self._views_of(cache), strict=True):
-            x = block(x, residual, view, batch, routes, selections)
+        x, residual = self._run(self.layers, tokens, batch, cache)
         return self.ctx.dense.rms_norm(x, self.norm, self.eps, residual).values
+
+    def fill(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> None:
+        """The last block's cache rows need neither its attention nor its MLP."""
+        *earlier, last = self.layers
+        x, residual = self._run(earlier, tokens, batch, cache)
+        last.attention.write(last.attention_input(x, residual), self._views_of(cache)[-1], batch)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.vocabulary.logits(hidden)
+
+    def _run(
+        self, blocks: Sequence[Block], tokens: torch.Tensor, batch: Batch, cache: PagedCache
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The last block's result, and the residual that it has yet to be added to."""
+        routes = split(batch, self.ctx.spec)
+        selections: Selections = [None] * len(routes)
+        x = residual = self.vocabulary.embed(tokens)
+        for block, view in zip(blocks, self._views_of(cache), strict=False):
+            x = block(x, residual, view, batch, routes, selections)
+        return x, residual
 
     def _views_of(self, cache: PagedCache) -> list[LayerCache]:
         """Made once for a cache, whose tensors never move."""

@@ -77,5 +77,8 @@ class Decoder:
         merged = ctx.hyper.merge(streams, self.connection)
         return ctx.dense.rms_norm(merged, self.norm, ctx.config.rms_norm_eps).values
 
+    def fill(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> None:
+        self.forward(tokens, batch, cache)
+
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.vocabulary.logits(hidden)
