@@ -1,6 +1,6 @@
 """Server-sent events. Between worker and router an event's id line says which tokens it delivers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import orjson
@@ -44,15 +44,30 @@ def read_tokens_id(event_id: bytes) -> tuple[int, list[int]]:
     return int(choice), [int(token) for token in tokens.split(b",") if token]
 
 
-def as_stream(response: dict[str, Any], options: StreamOptions) -> list[bytes]:
+def as_pieces(response: dict[str, Any], line_end: bytes = b"") -> Iterator[bytes]:
+    """A whole response's JSON, a choice at a time. Of several, `line_end` sets each on a line of its own."""
+    choices = response.get("choices", ())
+    if len(choices) <= 1:
+        yield orjson.dumps(response)
+        return
+    before, after = orjson.dumps(response | {"choices": []}).split(b'"choices":[]')
+    separator = before + b'"choices":['
+    for choice in choices:
+        yield separator + line_end
+        yield orjson.dumps(choice)
+        separator = b","
+    yield line_end + b"]" + after
+
+
+def as_stream(response: dict[str, Any], options: StreamOptions) -> Iterator[bytes]:
     """A whole response as the events that a streaming client expects, up to but without `DONE`."""
     head = {key: response[key] for key in ("id", "created", "model")} | {"object": CHUNK_OBJECTS[response["object"]]}
     usage = {"usage": response["usage"]}
     running_usage = usage if options.continuous_usage_stats else {}
-    events = [event(head | {"choices": [_as_delta(choice)]} | running_usage) for choice in response["choices"]]
+    for choice in response["choices"]:
+        yield event(head | {"choices": [_as_delta(choice)]} | running_usage)
     if options.include_usage:
-        events.append(event(head | {"choices": []} | usage))
-    return events
+        yield event(head | {"choices": []} | usage)
 
 
 def _as_delta(choice: dict[str, Any]) -> dict[str, Any]:

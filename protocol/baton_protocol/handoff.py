@@ -1,16 +1,18 @@
 """The fields that a router adds to an OpenAI request to make it one leg of a disaggregated one."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import BeforeValidator, Field
 
+from baton_protocol import chunks
 from baton_protocol.fields import Schema
 from baton_protocol.openai import MAX_CHOICES, TokenId, TokenIds
 
 HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # never a client's to send
 CREATED_HEADER = "x-baton-created"  # the response's `created`, the same on every leg
 IDS_FIRST = b'{"prompt_token_ids_b64":"'  # how a reply with `ids_first` begins, and a router's generation leg
+LINE_END = b"\n"  # in a reply with `ids_first`, around each of several choices
 
 RequestType = Literal["context_only", "generation_only", "context_and_generation"]
 Handle = Annotated[str, Field(max_length=1024)]  # it is passed on to the cache
@@ -75,13 +77,15 @@ class ReleaseRequest(Schema):
 
 
 def ids_frame(ids_b64: str) -> bytes:
-    """The start of a JSON object whose first member is the prompt's ids. `closing_frame` completes it."""
+    """The start of a JSON object whose first member is the prompt's ids. `closing_frames` complete it."""
     return IDS_FIRST + ids_b64.encode() + b'",'
 
 
-def closing_frame(members: dict[str, Any]) -> bytes:
+def closing_frames(members: dict[str, Any]) -> Iterator[bytes]:
     """The rest of the object that `ids_frame` began: one member or more, and the closing brace."""
-    return orjson.dumps(members).removeprefix(b"{")
+    pieces = chunks.as_pieces(members, LINE_END)
+    yield next(pieces).removeprefix(b"{")
+    yield from pieces
 
 
 def split_ids(raw: bytes) -> tuple[bytes | None, bytes]:

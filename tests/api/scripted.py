@@ -11,7 +11,7 @@ from baton_protocol import chunks
 from baton_protocol.cluster import CacheInfo
 from baton_runtime.settings import WorkerSettings
 from baton_workers.api.app import WorkerApp
-from baton_workers.engine.interface import Load, Logprob, Output
+from baton_workers.engine.interface import Load, Logprob, Output, pack_logprobs
 from testkit.checkpoints import EOS_ID
 from tests.text.folders import VOCAB_SIZE, load
 
@@ -78,7 +78,9 @@ class ScriptedEngine:
                 return
 
     def _prompt_logprobs(self, job):
-        return [logprob_of(token, job.logprobs) for token in job.prompt[1:].tolist()] if job.prompt_logprobs else None
+        if not job.prompt_logprobs:
+            return None
+        return [pack_logprobs([logprob_of(token, job.logprobs) for token in job.prompt[1:].tolist()])]
 
     def _draw(self, job, constraint, position):
         mask = constraint and constraint.allowed()

@@ -15,7 +15,7 @@ from baton_workers.cache.pools import NO_PAGE, Pool, Tail
 from baton_workers.cache.store import PageStore
 from baton_workers.engine.drafts import DraftControl
 from baton_workers.engine.holds import Holds
-from baton_workers.engine.interface import Job, Logprob
+from baton_workers.engine.interface import Job, Logprob, unpack_logprobs
 from baton_workers.engine.request import sequences_of
 from baton_workers.engine.scheduler import Scheduler
 from baton_workers.engine.step import RowResult
@@ -224,6 +224,7 @@ class Client:
         self.jobs = [replace(one, request_id=jobs[0].request_id) for one in jobs]
         self.tokens, self.scores = [[] for _ in jobs], [None for _ in jobs]
         self.leases, self.decode, self.aborted = {}, decode, False
+        self._packs, self.score_bytes = {}, 0
         self._submit(first, {index: replace(one, hand_off=bool(decode)) for index, one in enumerate(self.jobs)})
 
     @property
@@ -270,7 +271,9 @@ class Client:
         if output.token is not None:
             self.tokens[index].append(output.token)
         if output.prompt_logprobs is not None:
-            self.scores[index] = [-score.value for score in output.prompt_logprobs]
+            packs = self._packs.setdefault(self.jobs[index].prompt.tobytes(), output.prompt_logprobs)
+            self.scores[index] = [-score.value for score in unpack_logprobs(packs)]
+            self.score_bytes += sum(map(len, output.prompt_logprobs))
         if output.finish == "hand_off":
             self.leases[index] = output.lease
         if output.finish:

@@ -46,8 +46,8 @@ class _Count(msgspec.Struct):
 class CountWriter(Writer):
     error_body = staticmethod(_error_body)
 
-    def whole(self, response: bytes) -> bytes:
-        return orjson.dumps({"input_tokens": msgspec.json.decode(response, type=_Count).count})
+    def whole(self, pieces: list[bytes]) -> list[bytes]:
+        return [orjson.dumps({"input_tokens": msgspec.json.decode(b"".join(pieces), type=_Count).count})]
 
 
 class MessagesWriter(TranslatingWriter):

@@ -21,8 +21,8 @@ class Writer:
     def error_body(error: ApiError) -> Json:
         return error.body
 
-    def whole(self, response: bytes) -> bytes:
-        return response
+    def whole(self, pieces: list[bytes]) -> list[bytes]:
+        return pieces
 
     def events(self, events: bytes) -> bytes:
         """Takes whole events. Each comes once, whichever workers make the answer."""
@@ -107,9 +107,9 @@ class TranslatingWriter(Writer, ABC):
     def emit(self, kind: str, **fields: object) -> None:
         self._unsent.append(b"event: %b\n%b" % (kind.encode(), chunks.event({"type": kind, **fields})))
 
-    def whole(self, response: bytes) -> bytes:
-        self._read(orjson.loads(response))
-        return orjson.dumps(self._close())
+    def whole(self, pieces: list[bytes]) -> list[bytes]:
+        self._read(orjson.loads(b"".join(pieces)))
+        return [orjson.dumps(self._close())]
 
     def events(self, events: bytes) -> bytes:
         for event in events.split(chunks.EVENT_END)[:-1]:

@@ -15,6 +15,7 @@ from baton_protocol.cluster import Role, WorkerInfo
 from baton_protocol.errors import ApiError
 from baton_protocol.fields import refusal
 from baton_runtime import bodies, web
+from baton_runtime.pieces import JsonPieces
 from baton_runtime.settings import RouterSettings, base_url
 from baton_server.dialects.endpoints import ENDPOINTS, error_body
 from baton_server.router.admission import Admission, FileBudget, Place
@@ -80,21 +81,21 @@ async def _respond(request: Request, prepared: Prepared) -> Response:
         answer = Relay(shared, endpoint.worker_path, prepared.fields, prepared.generation).answer()
         if prepared.generation.stream:
             return EventStream(answer, writer, shared.settings.keep_alive_seconds)
-        work = _joined(answer)
-    return Response(writer.whole(await web.while_connected(request.receive, work)), media_type="application/json")
+        work = _collected(answer)
+    return JsonPieces(writer.whole(await web.while_connected(request.receive, work)))
 
 
-async def _joined(answer: Pieces) -> bytes:
+async def _collected(answer: Pieces) -> list[bytes]:
     async with aclosing(answer):
-        return b"".join([piece async for piece in answer])
+        return [piece async for piece in answer]
 
 
-async def _ask_any_worker(pool: Pool, path: str, body: bytes) -> bytes:
+async def _ask_any_worker(pool: Pool, path: str, body: bytes) -> list[bytes]:
     """Decode workers come last, since they carry the streams."""
     workers = pool.ready(*get_args(Role))
     for worker in sorted(workers, key=lambda worker: (worker.info.role == "decode", worker.load)):
         with suppress(LegError):
-            return await worker.call(path, body)
+            return [await worker.call(path, body)]
     raise ApiError(503, "No worker is ready.", code="no_worker")
 
 

@@ -1,14 +1,16 @@
 """What each leg of one request sends, and what the context leg leaves for the next."""
 
 import secrets
+from collections.abc import AsyncIterable, Iterator
 from typing import Any
 
 import msgspec
 import orjson
 
 from baton_protocol import chunks
-from baton_protocol.handoff import HANDOFF_FIELDS, IDS_FIRST, RequestType, split_ids
+from baton_protocol.handoff import HANDOFF_FIELDS, IDS_FIRST, LINE_END, RequestType, split_ids
 from baton_protocol.openai import StreamOptions
+from baton_runtime.pieces import Splitter
 from baton_server.router.prepared import Generation
 from baton_server.router.transcript import Transcript
 from baton_server.router.worker import Worker
@@ -40,22 +42,30 @@ class Legs:
         params |= {"return_prompt_token_ids_b64": True, "ids_first": True}
         return self._body(self._generation.prompt, params, stream=False)
 
-    def take_context(self, worker: Worker, raw: bytes) -> None:
-        """Raises what an error in place of the choices means."""
-        ids, rest = split_ids(raw)
+    async def take_context(self, worker: Worker, pieces: AsyncIterable[bytes]) -> None:
+        """Choices on lines of their own are read as they come. Raises what an error in place of the choices means."""
+        lines, first_line, choices = Splitter(LINE_END), b"", []
+        async for piece in pieces:
+            for line in lines.feed(piece):
+                if first_line:
+                    choices.append(_read_reply(line.removesuffix(b",")))
+                else:
+                    first_line = line
+        ids, rest = split_ids(first_line + lines.rest)
         reply = _read_reply(rest)
         if "error" in reply or ids is None:
             raise worker.error(400, rest)
+        reply["choices"] += choices
         self._ids, self._context = ids, reply
 
-    def answer_from_prefill(self) -> bytes:
+    def answer_from_prefill(self) -> Iterator[bytes]:
         """The answer to a request whose first tokens ended it."""
         response = _public(self._context) | {"choices": [_public(choice) for choice in self._context["choices"]]}
         wanted = self._generation
         if not wanted.stream:
-            return orjson.dumps(response)
+            return chunks.as_pieces(response)
         options = StreamOptions(include_usage=wanted.include_usage, continuous_usage_stats=wanted.continuous_usage)
-        return b"".join(chunks.as_stream(response, options))
+        return chunks.as_stream(response, options)
 
     def generation_body(self, transcript: Transcript, *, retried: bool, only_if_cached: bool) -> bytes:
         delivered = [transcript.tokens[choice] for choice in range(self._generation.choices)]

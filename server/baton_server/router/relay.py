@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from baton_protocol.cluster import Fingerprint, Role
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import CREATED_HEADER
+from baton_runtime.pieces import in_turns
 from baton_runtime.settings import RouterSettings
 from baton_server.router.legs import Legs
 from baton_server.router.metrics import Metrics, Stopwatch
@@ -52,7 +53,7 @@ class Relay:
         self.may_skip_prefill = True
 
     async def answer(self) -> Pieces:
-        """A stream's events without `DONE`, or a whole response as one piece."""
+        """A stream's events without `DONE`, or the pieces of a whole response once it is complete."""
         outcome = "disconnected"
         try:
             while outcome != "ok":
@@ -99,7 +100,8 @@ class Relay:
         if self.legs.ended_in_prefill:
             if self.stream:
                 self.stopwatch.answered_by_prefill()
-            yield self.legs.answer_from_prefill()
+            async for piece in in_turns(self.legs.answer_from_prefill()):
+                yield piece
             return
         if self._has_begun:
             worker = self._take(self.policy.for_decode(await self._candidates("decode")))
@@ -141,7 +143,8 @@ class Relay:
         self.leg, self.lease = "context", (worker, worker.info.cache.id)
         serving = identity(worker.info)
         body = self.legs.context_body(retried=bool(self.retries.failed))
-        self.legs.take_context(worker, await worker.call(self.path, body, self.headers))
+        async with worker.post(self.path, body, self.headers) as content:
+            await self.legs.take_context(worker, content.iter_any())
         self.identity = serving
         self.stopwatch.handed_off()
         self.retries.made_progress()
@@ -156,7 +159,8 @@ class Relay:
                 self.metrics.prefill_skipped.inc()
                 self.policy.remember(info.cache.id, info.cache.pages_total, self.prefix)
             if not self.stream:
-                yield await content.read()
+                for piece in [piece async for piece in content.iter_any()]:  # a leg that is cut gives nothing
+                    yield piece
                 return
             if transcript.events:
                 self.metrics.resumes.inc()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from baton_protocol import chunks
+from baton_runtime.pieces import Splitter
 
 
 class Transcript:
@@ -17,12 +18,11 @@ class Transcript:
     def begin_leg(self) -> None:
         self.done = False
         self.error: bytes | None = None  # the leg's error body
-        self._partial = b""
+        self._splitter = Splitter(chunks.EVENT_END)
 
     def feed(self, data: bytes) -> list[bytes]:
-        *whole, self._partial = (self._partial + data).split(chunks.EVENT_END)
         passed = []
-        for framed in whole:
+        for framed in self._splitter.feed(data):
             event_id, event = chunks.split_id(framed + chunks.EVENT_END)
             if self.done or self.error is not None:
                 break

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -12,21 +13,25 @@ from numpy.typing import NDArray
 
 from baton_protocol import chunks, token_ids
 from baton_protocol.errors import ApiError
-from baton_protocol.handoff import ContextUsage, PromptDetails, closing_frame, ids_frame
+from baton_protocol.handoff import ContextUsage, Echo, PromptDetails, closing_frames, ids_frame
 from baton_protocol.openai import ChatOptions
+from baton_runtime.lane import Lane
+from baton_runtime.pieces import in_turns
 from baton_workers.api import metrics
-from baton_workers.api.choices import Choice, Json, Piece, echo_of, merge
+from baton_workers.api.choices import Choice, Json, Piece, merge
+from baton_workers.api.echo import echo_of
 from baton_workers.api.logprobs import finite
 from baton_workers.api.plan import Plan
-from baton_workers.engine.interface import Engine, Generation, Output
+from baton_workers.engine.interface import Engine, Generation, Output, unpack_logprobs
 
 log = logging.getLogger(__name__)
 
 OUTPUTS_A_TURN = 32  # then the other streams get the event loop
+LOGPROB_SECONDS = 2e-6  # roughly, to write one
 
 
 class Answer:
-    def __init__(self, plan: Plan, engine: Engine, *, model: str, created: int, arrived: float) -> None:
+    def __init__(self, plan: Plan, engine: Engine, echoes: Lane, *, model: str, created: int, arrived: float) -> None:
         self._plan, self._leg, self._engine, self._arrived = plan, plan.leg, engine, arrived
         self._is_chat = isinstance(plan.leg.request, ChatOptions)
         prefix, kind = ("chatcmpl", "chat.completion") if self._is_chat else ("cmpl", "text_completion")
@@ -38,23 +43,27 @@ class Answer:
         self._sent_reasoning = sum(choice.reasoning_tokens for choice in plan.choices)
         self._sent_reasoning -= sum(piece.reasoning_tokens for piece in plan.undelivered)
         self._first_outputs: dict[int, Output] = {}  # by the choice's index
+        self._echo_lane = echoes
+        self._scores: dict[bytes, list[bytes]] = {}  # by the prompt's ids. The engine sends them once
+        self._echoes: dict[int, Echo] = {}  # by the prompt's index
         self.streams = plan.leg.request.stream and not plan.leg.is_context
         self.sends_ids_first = plan.leg.is_context and plan.leg.params.ids_first
 
     async def events(self) -> AsyncGenerator[bytes, None]:
-        """One event for each token. All that a wake-up brings goes out in one write."""
+        """One event for each token. All that a wake-up brings goes out in one write, unless it is large."""
         request = self._leg.request
-        events: list[bytes] = []
+        unsent: list[Piece] = []
         started = False
         try:
             async with aclosing(self._run()) as batches:
                 async for batch in batches:
-                    events += self._token_events(batch)
+                    unsent += batch
                     # Events without tokens cannot be resumed, so they go all together or not at all.
-                    if events and request.token_limit != 0:
-                        started = True
-                        yield b"".join(events)
-                        events.clear()
+                    if unsent and request.token_limit != 0:
+                        async for events in in_turns(self._token_events(unsent)):
+                            started = True
+                            yield events
+                        unsent.clear()
         except Exception as error:
             if not started:
                 raise
@@ -63,13 +72,17 @@ class Answer:
                 error = ApiError(500, "The worker failed. Its log has the cause, under this request's id.")
             yield self._event(error.body, chunks.ERROR_ID) + chunks.DONE
             return
-        if request.stream_options.include_usage:
-            usage = self._usage(self._prompt_usage())
-            events.append(self._event(self._chunk_head | {"choices": [], "usage": usage}, chunks.USAGE_ID))
-        yield b"".join([*events, chunks.DONE])
+        async for events in in_turns(self._last_events(unsent)):
+            yield events
 
-    def _token_events(self, batch: list[Piece]) -> list[bytes]:
-        events = []
+    def _last_events(self, batch: list[Piece]) -> Iterator[bytes]:
+        yield from self._token_events(batch)
+        if self._leg.request.stream_options.include_usage:
+            usage = self._usage(self._prompt_usage())
+            yield self._event(self._chunk_head | {"choices": [], "usage": usage}, chunks.USAGE_ID)
+        yield chunks.DONE
+
+    def _token_events(self, batch: list[Piece]) -> Iterator[bytes]:
         prompt_usage = self._prompt_usage() if self._leg.request.stream_options.continuous_usage_stats else None
         for piece in batch:
             self._count(piece)
@@ -77,8 +90,7 @@ class Answer:
             if prompt_usage:
                 data["usage"] = self._usage(prompt_usage)
             tokens = () if piece.token is None else (piece.token,)
-            events.append(self._event(data, chunks.tokens_id(piece.chunk["index"], tokens)))
-        return events
+            yield self._event(data, chunks.tokens_id(piece.chunk["index"], tokens))
 
     def _event(self, data: Json, event_id: bytes) -> bytes:
         """Only a router gets the id, which it needs to resume the stream."""
@@ -102,7 +114,8 @@ class Answer:
                 rest = await self._merged(batches)
             except ApiError as error:
                 rest = error.body
-        yield closing_frame(rest)
+        async for piece in in_turns(closing_frames(rest)):
+            yield piece
 
     async def _merged(self, batches: AsyncGenerator[list[Piece], None]) -> Json:
         choices: list[Json] = [{"index": choice.index} for choice in self._plan.choices]
@@ -155,7 +168,7 @@ class Answer:
                 continue
             self._first_outputs.setdefault(choice.index, output)
             if output.prompt_logprobs is not None:
-                choice.echo = await asyncio.to_thread(echo_of, choice.prompt, choice.rules, output.prompt_logprobs)
+                choice.echo = await self._scored_echo(choice, output.prompt_logprobs)
             if output.token is None and output.finish == "hand_off":  # the decode worker starts it
                 batch.append(Piece(None, {"index": choice.index, "finish_reason": None}, 0))
                 continue
@@ -165,6 +178,16 @@ class Answer:
                     generation.stop(output.choice)
                 metrics.FINISHED.labels(choice.finish).inc()
         return batch
+
+    async def _scored_echo(self, choice: Choice, scores: list[bytes]) -> Echo:
+        """It is written once for all the choices of a prompt."""
+        prompt, index = choice.prompt, choice.index // self._leg.request.n
+        if index not in self._echoes:
+            scores = self._scores.setdefault(prompt.ids.tobytes(), scores)
+            write = partial(echo_of, prompt, choice.rules, unpack_logprobs(scores))
+            cost = len(prompt.ids) * (1 + (self._leg.logprobs or 0)) * LOGPROB_SECONDS
+            self._echoes[index] = await self._echo_lane.run(write, cost)
+        return self._echoes[index]
 
     def _count(self, piece: Piece) -> None:
         if piece.token is not None:

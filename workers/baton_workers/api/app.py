@@ -13,11 +13,13 @@ from pathlib import Path
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 
+from baton_protocol import chunks
 from baton_protocol.cluster import WorkerInfo
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest
 from baton_runtime import bodies, lifetime, web
 from baton_runtime.errors import StartupError
+from baton_runtime.pieces import in_turns
 from baton_runtime.settings import WorkerSettings
 from baton_workers.api.joining import announce
 from baton_workers.api.service import Service
@@ -58,7 +60,12 @@ class WorkerApp:
             answer = await self._service.answer(raw, chat=request.scope["path"] == web.CHAT_PATH, created=created)
             if answer.sends_ids_first:
                 return web.Stream(answer.ids_first(), "application/json")
-            return web.Stream(answer.events()) if answer.streams else web.json_response(await answer.whole())
+            if answer.streams:
+                return web.Stream(answer.events())
+            whole = await answer.whole()
+            if len(whole["choices"]) == 1:
+                return web.json_response(whole)
+            return web.Stream(in_turns(chunks.as_pieces(whole)), "application/json")
 
         return await web.while_connected(request.receive, respond())
 

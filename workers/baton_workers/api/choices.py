@@ -162,19 +162,3 @@ def merge(whole: Json, chunk: Json) -> Json:
         elif isinstance(value, str | list):
             whole[key] += value
     return whole
-
-
-def echo_of(prompt: Prompt, rules: Rules, logprobs: list[Logprob] | None = None) -> Echo:
-    tokens = prompt.ids.tolist()
-    detokenizer = Detokenizer(rules.pieces, rules.hidden if prompt.text is None else ())
-    offsets, texts = [], []
-    for token in tokens:
-        offsets.append(detokenizer.length)
-        texts.append(detokenizer.add(token))
-    texts.append(detokenizer.add(None, last=True))
-    text = "".join(texts) if prompt.text is None else prompt.text
-    if logprobs is None:
-        return Echo(text=text)
-    added = max(0, detokenizer.length - len(text))  # what the tokenizer put in front, such as BOS
-    offsets = [max(0, offset - added) for offset in offsets]
-    return Echo(text=text, logprobs=completion_logprobs(rules.pieces, tokens, [None, *logprobs], offsets))

@@ -107,7 +107,7 @@ class EngineClient:
             raise ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
         first = self._next_number
         self._next_number += len(jobs)
-        self.send(Submit(first, list(jobs), logs.request_id.get()))
+        self.send(Submit.of(first, jobs, logs.request_id.get()))
         submission = Submission(self, first, jobs)
         self.live.update(dict.fromkeys(range(first, self._next_number), submission))
         return submission

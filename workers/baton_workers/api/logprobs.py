@@ -1,7 +1,13 @@
-"""Log-probabilities in the two shapes that OpenAI gives them."""
+"""Log-probabilities in the two shapes that OpenAI gives them.
+
+An answer may have millions. They become JSON as they are made, since writing, collecting or freeing so many objects at
+once would stop every stream of the worker.
+"""
 
 from collections.abc import Sequence
 from typing import Any
+
+import orjson
 
 from baton_workers.engine.interface import Logprob
 
@@ -17,12 +23,13 @@ def chat_logprobs(pieces: Sequence[bytes], token: int, logprob: Logprob) -> dict
         return {"token": _label(pieces, token), "logprob": value, "bytes": list(pieces[token])}
 
     value, top = finite(logprob)
-    return {"content": [entry(token, value) | {"top_logprobs": [entry(*rival) for rival in top]}], "refusal": None}
+    content = entry(token, value) | {"top_logprobs": [entry(*rival) for rival in top]}
+    return {"content": _written([content]), "refusal": None}
 
 
 def completion_logprobs(
     pieces: Sequence[bytes], tokens: Sequence[int], logprobs: Sequence[Logprob | None], offsets: Sequence[int]
-) -> dict[str, list[Any]]:
+) -> dict[str, list[orjson.Fragment]]:
     """A token is always among its own `top_logprobs`, with exactly its own value."""
     labels = [_label(pieces, token) for token in tokens]
     known = [logprob and finite(logprob) for logprob in logprobs]
@@ -31,7 +38,18 @@ def completion_logprobs(
         for label, logprob in zip(labels, known, strict=True)
     ]
     values = [logprob and logprob.value for logprob in known]
-    return {"tokens": labels, "token_logprobs": values, "top_logprobs": tops, "text_offset": list(offsets)}
+    columns = {"tokens": labels, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
+    return {name: _written(items) for name, items in columns.items()}
+
+
+def unparsed(array: bytes | memoryview) -> list[orjson.Fragment]:
+    """A JSON array as a list that can be added to, and that orjson writes with the array's items in it."""
+    items = bytes(array[1:-1]).strip()
+    return [orjson.Fragment(items)] if items else []
+
+
+def _written(items: Sequence[Any]) -> list[orjson.Fragment]:
+    return unparsed(orjson.dumps(items))
 
 
 def _label(pieces: Sequence[bytes], token: int) -> str:

@@ -11,7 +11,8 @@ from baton_protocol.fields import refusal
 from baton_protocol.handoff import DisaggregatedParams, Handoff
 from baton_protocol.openai import ChatOptions, CompletionOptions
 from baton_protocol.token_ids import checked_ids
-from baton_workers.api.choices import ChatChoice, Choice, CompletionChoice, Piece, Rules, echo_of
+from baton_workers.api.choices import ChatChoice, Choice, CompletionChoice, Piece, Rules
+from baton_workers.api.echo import echo_of
 from baton_workers.api.prompts import Prompt
 from baton_workers.engine.interface import SEEDS, GrammarSpec, Job, Logprob, SamplingParams
 from baton_workers.text.answer_rules import Demand

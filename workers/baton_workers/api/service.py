@@ -23,6 +23,7 @@ from baton_runtime import bodies, logs
 from baton_runtime.bodies import validate
 from baton_runtime.lane import Lane
 from baton_workers.api.answer import Answer
+from baton_workers.api.echo import split_params
 from baton_workers.api.plan import Leg, Planner
 from baton_workers.api.prompts import MAX_TOKENIZE_TOKENS, PromptReader
 from baton_workers.engine.interface import Engine
@@ -33,6 +34,7 @@ MIN_CACHED_SHARE = 0.8
 MAX_MISSING_TOKENS = 256
 GRAMMAR_THREADS = 4
 INLINE_SECONDS = 0.005  # a generation leg that costs less is read on the event loop
+MAX_PARSED_BYTES = 1 << 20  # of a generation leg. What makes one larger may be its prompts' log-probabilities
 MAX_LEG_DEPTH = 2 * bodies.MAX_DEPTH  # a request that was translated to chat may have gained levels
 # A tokenizer takes about 90 bytes of memory for each byte of text, however few tokens come of it.
 MAX_TOKENIZE_BYTES, BYTES_A_TOKEN = 5 << 20, 8
@@ -45,7 +47,8 @@ def _parse(raw: bytes) -> dict[str, Any]:
 class Service:
     def __init__(self, engine: Engine, text: ModelText, model: str) -> None:
         self._engine, self._text, self._model = engine, text, model
-        self._heavy_legs, self._conversions = Lane(), Lane()  # so that neither holds up the ordinary prompts
+        # So that none of these holds up the ordinary prompts.
+        self._heavy_legs, self._conversions, self._echoes = Lane(), Lane(), Lane()
         self._prompts = PromptReader(text, engine.max_model_len)
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)  # their own, so slow schemas delay no other prompt
 
@@ -66,7 +69,7 @@ class Service:
             plan = await asyncio.wrap_future(self._grammar_threads.submit(copy_context().run, planner.plan))
         else:
             plan = planner.plan() if leg.is_quick_to_plan else await asyncio.to_thread(planner.plan)
-        return Answer(plan, self._engine, model=self._model, created=created, arrived=arrived)
+        return Answer(plan, self._engine, self._echoes, model=self._model, created=created, arrived=arrived)
 
     async def tokenize(self, raw: bytes) -> dict[str, Any]:
         bodies.check_size(len(raw), max(MAX_TOKENIZE_BYTES, BYTES_A_TOKEN * self._engine.max_model_len))
@@ -90,7 +93,11 @@ class Service:
         return {"prompt": self._text.vocabulary("tokens").decode(request.tokens)}
 
     def _read(self, ids: bytes | None, rest: bytes, chat: bool) -> Leg:
-        body = _parse(rest)
+        if ids is not None and len(rest) > MAX_PARSED_BYTES and b'"echo":{' in rest:
+            params, rest = split_params(rest)
+            body = _parse(rest) | {"disaggregated_params": params}
+        else:
+            body = _parse(rest)
         if ids is not None:
             body[token_ids.FIELD] = ids.decode("latin-1")
         handoff = validate(Handoff, body)

@@ -64,7 +64,7 @@ class Inbox:
             self._await_recalls()
 
     def _submit(self, submit: Submit) -> None:
-        sequences = sequences_of(submit.first, submit.jobs, time.time())
+        sequences = sequences_of(submit.first, submit.whole_jobs(), time.time())
         claims: Claims = {}
         for sequence in sequences:
             job = sequence.job

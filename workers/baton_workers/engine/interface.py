@@ -1,10 +1,11 @@
 """What the HTTP side asks of the engine. Token ids go in and token ids come out; text never reaches it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from msgspec import msgpack
 from numpy.typing import NDArray
 
 from baton_protocol.cluster import CacheInfo
@@ -88,13 +89,25 @@ class Logprob(NamedTuple):
     top: list[tuple[int, float]]
 
 
+def pack_logprobs(logprobs: list[Logprob]) -> bytes:
+    """A prompt's are packed step by step: as objects, millions would stop both processes while they cross."""
+    return msgpack.encode(logprobs)
+
+
+def unpack_logprobs(packs: Iterable[bytes]) -> Iterator[Logprob]:
+    for pack in packs:
+        yield from msgpack.decode(pack, type=list[Logprob])
+
+
 class Output(NamedTuple):
     choice: int  # the job's place in the list that was submitted
     token: int | None  # None if `max_tokens` is 0, or if the job is handed off before any of it was computed
     finish: Literal[Finish, "hand_off"] | None
     cached_tokens: int  # prompt tokens that the prefix cache supplied; adopted pages do not count
     logprob: Logprob | None = None
-    prompt_logprobs: list[Logprob] | None = None  # with the first output: one for each prompt token but the first
+    # With the first output, packed: one for each prompt token but the first. The list may be empty if an earlier
+    # output of these jobs had them for the same prompt.
+    prompt_logprobs: list[bytes] | None = None
     lease: str | None = None  # when `finish` is "hand_off"
 
 

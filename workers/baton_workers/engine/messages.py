@@ -1,5 +1,9 @@
 """What a worker's front end and its engine say to each other. The front end numbers the jobs."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
 from msgspec import Struct
 
 from baton_protocol.errors import ApiError
@@ -8,8 +12,22 @@ from baton_workers.engine.interface import Job, Output
 
 class Submit(Struct, tag=True):
     first: int  # the number of `jobs[0]`; the others follow
-    jobs: list[Job]
+    jobs: list[Job]  # one with an empty prompt has the prompt and the grammar of the one before it
     log_id: str
+
+    @classmethod
+    def of(cls, first: int, jobs: Sequence[Job], log_id: str) -> "Submit":
+        sent = [jobs[0]]
+        for previous, job in pairwise(jobs):
+            repeats = job.prompt is previous.prompt and job.grammar == previous.grammar
+            sent.append(replace(job, prompt=job.prompt[:0], grammar=None) if repeats else job)
+        return cls(first, sent, log_id)
+
+    def whole_jobs(self) -> list[Job]:
+        jobs: list[Job] = []
+        for job in self.jobs:
+            jobs.append(job if len(job.prompt) else replace(job, prompt=jobs[-1].prompt, grammar=jobs[-1].grammar))
+        return jobs
 
 
 class Abort(Struct, tag=True):

@@ -36,16 +36,19 @@ class Request:
         self.turn = max(self.turn, now + handicap(self.priority))
 
     def share_scores(self, scorer: Sequence) -> None:
-        """A prompt is scored once. Its other choices can then start from its cached pages."""
+        """A prompt is scored and reported once. Its other choices can then start from its cached pages."""
         for sequence in self.waiting:
             if sequence.scoring and sequence.digest == scorer.digest:
-                sequence.prompt_logprobs, sequence.scoring = scorer.prompt_logprobs, False
+                sequence.scoring = False
 
 
 def sequences_of(first: int, jobs: list[Job], now: float) -> list[Sequence]:
-    request, sequences, digests = Request(first, jobs, now), [], set()
+    request, digests = Request(first, jobs, now), set()
+    sequences: list[Sequence] = []
     for choice, job in enumerate(jobs):
         sequence = Sequence(first + choice, choice, job, request)
+        if sequences and job.prompt is sequences[-1].job.prompt and job.cache_salt == sequences[-1].job.cache_salt:
+            sequence.digest = sequences[-1].digest
         sequence.repeats_prompt = sequence.digest in digests
         digests.add(sequence.digest)
         sequences.append(sequence)

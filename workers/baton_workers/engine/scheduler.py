@@ -12,7 +12,7 @@ from baton_workers.engine.admission import Admission
 from baton_workers.engine.division import Division, Share
 from baton_workers.engine.drafts import DraftControl
 from baton_workers.engine.holds import Holds
-from baton_workers.engine.interface import Logprob
+from baton_workers.engine.interface import Logprob, pack_logprobs
 from baton_workers.engine.messages import Failure, Outbox, Update
 from baton_workers.engine.request import Request
 from baton_workers.engine.seats import Seats
@@ -184,7 +184,7 @@ class Scheduler:
     def _take_result(self, share: Share, result: RowResult) -> None:
         sequence = share.sequence
         if sequence.scoring:
-            sequence.prompt_logprobs += result.target_logprobs
+            sequence.prompt_logprobs.append(pack_logprobs(result.target_logprobs))
             if share.draws:
                 sequence.request.share_scores(sequence)
         if share.decodes:

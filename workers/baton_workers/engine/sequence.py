@@ -1,6 +1,7 @@
 """A job's state while the engine has it."""
 
 from enum import Enum, auto
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,15 +33,11 @@ class Sequence:
         self.number = number  # also the cache's name for its pages
         self.choice, self.job, self.request = choice, job, request
         self.status = Status.ARRIVING
-        self.digest = digest(job.cache_salt, job.prompt)
         self.repeats_prompt = False  # of an earlier choice of its request
         self.constraint: Constraint | None = None
 
         self.known = len(job.prompt) + len(job.generated)
         self.limit = self.known + 1 if job.hand_off else max(len(job.prompt) + job.max_tokens, self.known + 1)
-        self.tokens = np.empty(self.limit, np.int32)
-        self.tokens[: len(job.prompt)] = job.prompt
-        self.tokens[len(job.prompt) : self.known] = job.generated
 
         self.published = 0  # tokens whose blocks the prefix index has been offered
         self.verified = 0  # tokens whose rows in the cache are final
@@ -61,7 +58,19 @@ class Sequence:
         self.lease_issued = 0.0  # if it adopted one
         self.cached_tokens: int | None = None
         self.scoring = job.prompt_logprobs  # it has yet to compute them
-        self.prompt_logprobs: list[Logprob] = []  # until they are delivered
+        self.prompt_logprobs: list[bytes] = []  # until they are delivered
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.job.cache_salt, self.job.prompt)
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        """Made when first needed, so that the choices that wait share their prompt."""
+        job, tokens = self.job, np.empty(self.limit, np.int32)
+        tokens[: len(job.prompt)] = job.prompt
+        tokens[len(job.prompt) : len(job.prompt) + len(job.generated)] = job.generated
+        return tokens
 
     @property
     def may_draw(self) -> bool:
@@ -118,7 +127,7 @@ class Sequence:
         if self.scoring:
             self.prompt_logprobs = []
 
-    def _undelivered_scores(self) -> list[Logprob] | None:
+    def _undelivered_scores(self) -> list[bytes] | None:
         """They go with the first output."""
         if not self.job.prompt_logprobs or self.known > len(self.job.prompt) + len(self.job.generated):
             return None
