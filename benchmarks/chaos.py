@@ -29,7 +29,7 @@ if not __package__:  # a script has its own folder on its path, not the reposito
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from baton_runtime import flags
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 from benchmarks.chaos_loads import PAGES, Body, answer, awkward_loads, leave, make_request, outcome
 from testkit.checkpoints import make_checkpoint
 from testkit.cluster import Cluster, Part

@@ -12,7 +12,7 @@ import random
 from pydantic import Field
 
 from baton_runtime import flags
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 from baton_server.tools.bench import load
 from baton_server.tools.bench.workload import Body
 from benchmarks.service.harness import answered, connected

@@ -21,7 +21,7 @@ if not __package__:  # as a script, it would have this folder on its path, and k
 
 from baton_runtime import flags
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 from baton_server.launcher.plan import count_gpus
 from benchmarks.service import cpu, gpu, router
 from benchmarks.service.harness import Figures, Report

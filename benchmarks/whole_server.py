@@ -23,7 +23,7 @@ from pydantic import Field
 
 from baton_runtime import flags
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 from baton_server.tools.bench.client import ClientSettings, RequestError, connect
 from benchmarks.service import comparison
 from benchmarks.service.harness import START_SECONDS, Figures, rounded

@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from baton_runtime.settings import WorkerSettings
+from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.engine.interface import Job, Output
 from baton_workers.engine.messages import Abort, Submit, Update
 from baton_workers.parallel.groups import Groups
 from baton_workers.rank import assemble_engine
 from baton_workers.runner import startup
+from baton_workers.runner.devices import use_device
 from testkit.cluster import Cluster
 
 
 class LocalEngine:
     def __init__(self, settings: WorkerSettings) -> None:
         folder = Path(settings.model)
-        startup.use_device(settings, 0)
+        use_device(settings, 0)
         self.rank = startup.build(settings, folder, Groups(), owner=f"local {id(self)}", on_lost=lambda: None)
         self._inbox, self._loop = assemble_engine(self.rank, self.rank.runner, folder, self._receive)
         self._numbers = itertools.count()

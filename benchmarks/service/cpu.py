@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from baton_runtime.settings import DEFAULT_MODEL
+from baton_runtime.settings.model import DEFAULT_MODEL
 from baton_server.tools.bench import load
 from baton_server.tools.bench.results import Goals, summarize
 from baton_server.tools.bench.workload import Body, Workload

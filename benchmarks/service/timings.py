@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 from baton_server.tools.bench.client import Client, RequestError
 from baton_server.tools.bench.load import Trace
 from baton_server.tools.bench.workload import Body

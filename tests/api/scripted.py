@@ -9,7 +9,7 @@ import numpy as np
 
 from baton_protocol import chunks
 from baton_protocol.cluster import CacheInfo
-from baton_runtime.settings import WorkerSettings
+from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.api.app import WorkerApp
 from baton_workers.engine.interface import Load, Logprob, Output, pack_logprobs
 from testkit.checkpoints import EOS_ID

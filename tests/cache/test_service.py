@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from baton_runtime import lifetime
-from baton_runtime.settings import CacheSettings
+from baton_runtime.settings.commands import CacheSettings
 from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.cache.memory import CPU, Geometry, Region
 from baton_workers.cache.messages import Admit, Advance, AwaitRecalls, Claim, Grow, Match, Release, Report, Standing

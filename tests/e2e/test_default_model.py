@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from baton_runtime.settings import DEFAULT_MODEL
+from baton_runtime.settings.model import DEFAULT_MODEL
 from testkit.cluster import Cluster
 from tests.e2e.prose import needs_prose, question_about_a_planted_fact
 

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from baton_runtime.settings import DEFAULT_MODEL
+from baton_runtime.settings.model import DEFAULT_MODEL
 from baton_workers.models.loading.checkpoint import fetch
 from testkit.checkpoints import reference_logits
 from testkit.cluster import Cluster

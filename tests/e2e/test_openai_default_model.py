@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from baton_runtime.settings import DEFAULT_MODEL
+from baton_runtime.settings.model import DEFAULT_MODEL
 from testkit.checkpoints import reference_logits
 from testkit.cluster import Cluster
 

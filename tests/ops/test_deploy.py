@@ -16,7 +16,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton_runtime import flags
-from baton_runtime.settings import CacheSettings, RouterSettings, WorkerSettings
+from baton_runtime.settings.commands import CacheSettings, RouterSettings, WorkerSettings
 from baton_server.tools import chat
 from testkit.checkpoints import make_checkpoint
 from testkit.cluster import HOST, Cluster, wait_until

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import WorkerSettings
+from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.cache.pools import Pool, Tail
 from baton_workers.runner.sizing import GIB, GPU, Costs, fit_context, plan, require_tails
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from baton_runtime.errors import StartupError
-from baton_workers.runner.startup import require_triton
+from baton_workers.runner.devices import require_triton
 
 
 @pytest.mark.parametrize("version", ["3.5.1", "3.7.1", "3.60.0", None])

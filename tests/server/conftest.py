@@ -7,7 +7,7 @@ from types import MappingProxyType
 import pytest
 
 from baton_runtime import connections, lifetime, web
-from baton_runtime.settings import RouterSettings
+from baton_runtime.settings.commands import RouterSettings
 from baton_server.router import pool
 from baton_server.router.admission import FileBudget
 from baton_server.router.app import create_router

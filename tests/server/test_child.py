@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 from baton_server.launcher import child
 
 

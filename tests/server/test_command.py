@@ -10,7 +10,7 @@ import pytest
 
 from baton_runtime import flags, lifetime
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import ServeSettings
+from baton_runtime.settings.commands import ServeSettings
 from baton_server.launcher.plan import make_plan
 
 

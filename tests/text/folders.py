@@ -4,7 +4,7 @@ import json
 
 from tokenizers import AddedToken, Tokenizer
 
-from baton_runtime.settings import ModelSettings
+from baton_runtime.settings.model import ModelSettings
 from baton_workers.text.model_text import ModelText
 from testkit.checkpoints import EOS_ID, write_tokenizer
 

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from baton_protocol.errors import ApiError
 from baton_protocol.openai import ChatRequest
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import DEFAULT_MODEL, ModelSettings
+from baton_runtime.settings.model import DEFAULT_MODEL, ModelSettings
 from baton_workers.text.model_text import ModelText
 from baton_workers.text.vocabulary import SLICE_CHARS
 from tests.text import folders

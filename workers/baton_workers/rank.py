@@ -13,7 +13,7 @@ from pathlib import Path
 from baton_runtime import flags, lifetime, logs
 from baton_runtime.channel import Channel
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import WorkerSettings
+from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.cache.keys import Blocks
 from baton_workers.engine.drafts import DraftControl
 from baton_workers.engine.holds import Holds
@@ -26,6 +26,7 @@ from baton_workers.models.loading import checkpoint
 from baton_workers.parallel import lockstep
 from baton_workers.parallel.ranks import Assignment, Ready, Refused
 from baton_workers.runner import startup
+from baton_workers.runner.devices import use_device
 from baton_workers.text.model_text import LazyGrammars
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def main() -> None:
     watcher = threading.Thread(target=_end_with, args=(front_end,), daemon=True)
     watcher.start()
     try:
-        devices = startup.use_device(settings, assignment.rank)
+        devices = use_device(settings, assignment.rank)
         folder = checkpoint.fetch(settings.model, weights=settings.load_format != "dummy")
         groups = lockstep.join_groups(assignment, devices)
         rank = startup.build(settings, folder, groups, assignment.owner, lambda: lifetime.die("the cache has gone"))

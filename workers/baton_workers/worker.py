@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from baton_runtime import flags, lifetime, logs
-from baton_runtime.settings import CacheSettings, WorkerSettings
+from baton_runtime.settings.commands import CacheSettings, WorkerSettings
 from baton_workers.api.app import serve
 from baton_workers.api.engine_client import EngineClient
 from baton_workers.cache.client import CacheClient

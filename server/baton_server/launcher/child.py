@@ -13,7 +13,7 @@ import psutil
 
 from baton_runtime import flags, lifetime
 from baton_runtime.errors import STARTUP_EXIT_CODE, StartupError
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 
 TICK_SECONDS = 0.1
 PROBE_SECONDS = 1

@@ -8,16 +8,11 @@ from typing import Any
 from baton_runtime import lifetime
 from baton_runtime.errors import StartupError
 from baton_runtime.lifetime import LOOPBACK
-from baton_runtime.settings import (
-    CacheSettings,
-    GatewaySettings,
-    LeaseSettings,
-    ModelSettings,
-    RouterSettings,
-    ServeSettings,
-    Settings,
-    WorkerSettings,
-)
+from baton_runtime.settings.base import Settings
+from baton_runtime.settings.cache import LeaseSettings
+from baton_runtime.settings.commands import CacheSettings, RouterSettings, ServeSettings, WorkerSettings
+from baton_runtime.settings.gateway import GatewaySettings
+from baton_runtime.settings.model import ModelSettings
 
 CUDA_SUCCESS = 0
 

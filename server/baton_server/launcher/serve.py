@@ -13,7 +13,7 @@ import psutil
 
 from baton_runtime import flags, lifetime, logs
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import CacheSettings, ServeSettings, WorkerSettings
+from baton_runtime.settings.commands import CacheSettings, ServeSettings, WorkerSettings
 from baton_server.launcher.child import TICK_SECONDS, Child, Refused, kill_descendants
 from baton_server.launcher.plan import Plan, count_gpus, make_plan
 

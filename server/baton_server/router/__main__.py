@@ -4,7 +4,7 @@ import logging
 import sys
 
 from baton_runtime import connections, flags, lifetime, logs, web
-from baton_runtime.settings import RouterSettings
+from baton_runtime.settings.commands import RouterSettings
 from baton_server.router.admission import FileBudget
 from baton_server.router.app import create_router
 

@@ -10,7 +10,7 @@ from fastapi import Request
 
 from baton_protocol.errors import ApiError
 from baton_runtime import bodies
-from baton_runtime.settings import RouterSettings
+from baton_runtime.settings.commands import RouterSettings
 
 MIN_UPLOAD_RATE = 16 << 10  # bytes a second
 FREE_SHARE = 4  # a body may take a quarter of the free memory, so large ones are refused while small ones still fit

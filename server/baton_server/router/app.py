@@ -16,7 +16,8 @@ from baton_protocol.errors import ApiError
 from baton_protocol.fields import refusal
 from baton_runtime import bodies, web
 from baton_runtime.pieces import JsonPieces
-from baton_runtime.settings import RouterSettings, base_url
+from baton_runtime.settings.base import base_url
+from baton_runtime.settings.commands import RouterSettings
 from baton_server.dialects.endpoints import ENDPOINTS, error_body
 from baton_server.router.admission import Admission, FileBudget, Place
 from baton_server.router.event_stream import EventStream

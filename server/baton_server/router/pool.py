@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from baton_protocol.cluster import Fingerprint, Role, WorkerInfo, differences
 from baton_protocol.errors import ApiError
-from baton_runtime.settings import RouterSettings
+from baton_runtime.settings.commands import RouterSettings
 from baton_server.router.worker import LegError, Worker, is_own_shortage
 
 TICK_SECONDS = 0.25

@@ -10,7 +10,7 @@ from baton_protocol.cluster import Fingerprint, Role
 from baton_protocol.errors import ApiError
 from baton_protocol.handoff import CREATED_HEADER
 from baton_runtime.pieces import in_turns
-from baton_runtime.settings import RouterSettings
+from baton_runtime.settings.commands import RouterSettings
 from baton_server.router.legs import Legs
 from baton_server.router.metrics import Metrics, Stopwatch
 from baton_server.router.pool import Pool, identity

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from baton_protocol.errors import RETRY_AFTER_SECONDS, ApiError
-from baton_runtime.settings import RouterSettings
+from baton_runtime.settings.commands import RouterSettings
 from baton_server.router.worker import LegError, Worker
 
 SUSPECT_STRIKES = 3

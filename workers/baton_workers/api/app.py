@@ -20,7 +20,7 @@ from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest
 from baton_runtime import bodies, lifetime, web
 from baton_runtime.errors import StartupError
 from baton_runtime.pieces import in_turns
-from baton_runtime.settings import WorkerSettings
+from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.api.joining import announce
 from baton_workers.api.service import Service
 from baton_workers.engine.interface import Engine

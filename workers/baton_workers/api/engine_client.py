@@ -12,7 +12,7 @@ from baton_protocol.cluster import CacheInfo
 from baton_protocol.errors import ApiError
 from baton_runtime import logs
 from baton_runtime.channel import decoder, frame, read_frame
-from baton_runtime.settings import WorkerSettings
+from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.api import engine_metrics
 from baton_workers.cache.client import CacheClient
 from baton_workers.cache.messages import Match, Renew, Report

@@ -6,7 +6,7 @@ import signal
 import uvloop
 
 from baton_runtime import flags, logs
-from baton_runtime.settings import CacheSettings
+from baton_runtime.settings.commands import CacheSettings
 from baton_workers.cache.server import CacheServer
 
 

@@ -10,7 +10,7 @@ from msgspec import DecodeError, msgpack
 
 from baton_runtime import lifetime
 from baton_runtime.channel import frame, read_frame
-from baton_runtime.settings import CacheSettings
+from baton_runtime.settings.commands import CacheSettings
 from baton_workers.cache.client import CONNECT_SECONDS, CacheError, tune
 from baton_workers.cache.memory import CPU
 from baton_workers.cache.messages import Call, Greeting, Join

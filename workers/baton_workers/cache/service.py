@@ -10,7 +10,7 @@ import secrets
 from baton_kernels.arithmetic import ceil_div
 from baton_protocol.cluster import CacheInfo, differences
 from baton_runtime import logs
-from baton_runtime.settings import CacheSettings
+from baton_runtime.settings.commands import CacheSettings
 from baton_workers.cache import bookkeeping, messages
 from baton_workers.cache.client import CacheError
 from baton_workers.cache.ledger import Ledger

@@ -17,7 +17,7 @@ from baton_protocol.cluster import Fingerprint
 from baton_runtime import lifetime
 from baton_runtime.channel import Channel
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import WorkerSettings
+from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.cache.keys import Blocks
 
 

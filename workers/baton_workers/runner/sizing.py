@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from baton_kernels.arithmetic import ceil_div
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import WorkerSettings
+from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.cache.pools import Pool, block_tokens
 from baton_workers.runner.logprobs import TILE_ROWS
 from baton_workers.runner.rows import RULE_BYTES

@@ -1,13 +1,11 @@
 """Building one rank: size it, join its cache, load the model and warm it up."""
 
-import importlib
 import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from baton_kernels.spec import Limits, UnsupportedError
@@ -15,7 +13,7 @@ from baton_kernels.workspace import Workspace
 from baton_protocol.cluster import PROTOCOL_VERSION, Fingerprint
 from baton_runtime import lifetime
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import WorkerSettings
+from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.cache import memory
 from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.cache.pools import Pool, block_tokens
@@ -24,6 +22,7 @@ from baton_workers.models.interface import Family, LoadOptions, Model, Placement
 from baton_workers.models.loading import checkpoint
 from baton_workers.parallel.groups import Groups
 from baton_workers.runner import sizing
+from baton_workers.runner.devices import placement_on, rank_devices, total_memory
 from baton_workers.runner.drafts.choose import choose_drafter
 from baton_workers.runner.rows import Rows
 from baton_workers.runner.runner import ModelRunner
@@ -33,8 +32,6 @@ from baton_workers.runner.warm_up import warm_up
 log = logging.getLogger(__name__)
 
 CACHE_WAIT_SECONDS = 60
-TRITON_RELEASE = "3.6"  # Gluon is experimental, and 3.7 already lacks a word that the kernels use
-CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
 OUR_BACKENDS = ("auto", "baton")
 
 
@@ -47,40 +44,6 @@ class Rank(NamedTuple):
     sizes: sizing.Sizes
     geometry: memory.Geometry
     region: memory.Region  # the runner's tensors do not keep the mapping alive
-
-
-def rank_devices(settings: WorkerSettings) -> list[int]:
-    """Each rank's GPU, or `memory.CPU`."""
-    ranks = settings.tensor_parallel_size
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
-        return [memory.CPU] * ranks
-    gpus, present = settings.gpus or list(range(ranks)), torch.cuda.device_count()
-    if len(gpus) != ranks:
-        raise StartupError(f"--gpus names {len(gpus)} GPUs for a --tensor-parallel-size of {ranks}")
-    if missing := [gpu for gpu in gpus if not 0 <= gpu < present]:
-        raise StartupError(f"GPU {missing[0]} is wanted, and torch sees {present} GPUs")
-    return gpus
-
-
-def use_device(settings: WorkerSettings, rank: int) -> list[int]:
-    """Make this rank's device the thread's own. Returns every rank's."""
-    devices = rank_devices(settings)
-    if devices[rank] != memory.CPU:
-        require_triton()
-        torch.cuda.set_device(devices[rank])
-    return devices
-
-
-def require_triton() -> None:
-    try:
-        found = importlib.import_module("triton").__version__
-    except ImportError:
-        found = "none"
-    if not found.startswith(f"{TRITON_RELEASE}."):
-        raise StartupError(
-            f"the GPU kernels need Triton {TRITON_RELEASE}, and {found} is installed:"
-            " install Baton's `gpu` extra, or pass --device cpu"
-        )
 
 
 def build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on_lost: Callable[[], object]) -> Rank:
@@ -97,7 +60,7 @@ def build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on
 def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on_lost: Callable[[], object]) -> Rank:
     devices = rank_devices(settings)
     own = devices[groups.tensor.rank]
-    placement = _placement(settings, own, groups)
+    placement = placement_on(settings, own, groups)
     device, budget = placement.device, sizing.CPU if own == memory.CPU else sizing.GPU
     speculation = settings.speculative_config
     family = read_family(folder, with_mtp=bool(speculation and speculation.method == "mtp"))
@@ -111,7 +74,7 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
         return family.step_bytes(placement, limits(sizes))
 
     costs = sizing.Costs(family.vocab_size, family.max_positions, family.weight_bytes(placement), pools, step_bytes)
-    sizes, pool_pages = sizing.plan(settings, costs, _memory(device), max(map(devices.count, devices)), budget)
+    sizes, pool_pages = sizing.plan(settings, costs, total_memory(device), max(map(devices.count, devices)), budget)
     wanted = memory.Geometry(_fingerprint(settings, folder, placement, pools), pools, pool_pages, sorted({*devices}))
     cache, handle = _join(settings, owner, wanted)
     cache.closed.add_done_callback(lambda _: on_lost())
@@ -142,24 +105,6 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
             runner.capture_graphs(prompt_tokens)
     warm_up(runner, geometry, sizes, prompt_tokens)
     return Rank(runner, family, placement, model, cache, sizes, geometry, region)
-
-
-def _placement(settings: WorkerSettings, gpu: int, groups: Groups) -> Placement:
-    if gpu == memory.CPU:
-        device, usual_dtype = torch.device("cpu"), torch.float32
-    else:
-        device, usual_dtype = torch.device("cuda", gpu), torch.bfloat16
-    dtype = usual_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    return Placement(device, dtype, settings.kv_cache_dtype, settings.kv_cache_scale, groups)
-
-
-def _memory(device: torch.device) -> int:
-    """All of it rather than what is free, since the workers that share it start at the same time."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    limit = CONTAINER_MEMORY.read_text().strip() if CONTAINER_MEMORY.exists() else ""
-    total = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
 
 
 def _pool_memory(region: memory.Region, geometry: memory.Geometry) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from baton_protocol.fields import refusal
 from baton_protocol.openai import Options
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import ModelSettings
+from baton_runtime.settings.model import ModelSettings
 from baton_workers.engine.interface import GrammarSpec
 from baton_workers.models.loading.checkpoint import read_json
 from baton_workers.text.chat import Chat

@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import ModelSettings
+from baton_runtime.settings.model import ModelSettings
 from baton_workers.text.deepseek import render_v32
 from baton_workers.text.deepseek_v4 import render_v4
 from baton_workers.text.dialects import CALL, DSML, END_THINK, V3_CALL, Dialect

@@ -10,7 +10,7 @@ import orjson
 from pydantic import Field
 
 from baton_runtime.errors import StartupError
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 
 _LONGEST_EVENT_BYTES = 8 << 20  # some servers repeat the prompt's token ids in the first event
 _QUOTED_CHARACTERS = 300

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field
 
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 from baton_server.tools.bench.load import Trace
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from baton_runtime.settings import Settings
+from baton_runtime.settings.base import Settings
 
 # Each is one token in common vocabularies, so a prompt's length is known without the server's tokenizer.
 _WORDS = (  # noqa: SIM905

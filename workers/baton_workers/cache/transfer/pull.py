@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from baton_protocol.cluster import differences
-from baton_runtime.settings import CacheSettings
+from baton_runtime.settings.commands import CacheSettings
 from baton_workers.cache.client import CacheClient, CacheError
 from baton_workers.cache.ledger import Ledger
 from baton_workers.cache.memory import CacheHandle, Copy, Region

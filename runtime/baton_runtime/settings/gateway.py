@@ -1,0 +1,23 @@
+"""How the router treats its clients and its workers."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from baton_runtime.settings.base import DrainSettings, Key, PartSettings, Port
+
+
+class GatewaySettings(DrainSettings, PartSettings):
+    """What `baton serve` passes on to its router."""
+
+    port: Port = Field(default=8000, description="port to listen on")
+    api_key: Key | None = Field(default=None, repr=False, description="the bearer key that clients must send")
+    cors_origin: list[str] = Field(default=[], description="an origin that browsers may call from; may be repeated")
+    routing: Literal["prefix", "round-robin"] = Field(default="prefix", description="how a prompt's worker is chosen")
+    max_requests: int = Field(default=4096, ge=1, description="requests in flight before the router answers 429")
+    max_bodies_mb: int = Field(default=1024, ge=128, description="MiB of the bodies in flight; one may take a quarter")
+    client_timeout: float = Field(default=60, gt=0, description="seconds for which a client may send or read nothing")
+    keep_alive_seconds: float = Field(default=15, gt=0, description="silence after which a stream gets a keep-alive")
+    worker_timeout: float = Field(default=10, ge=1, description="seconds of silence after which a part counts as hung")
+    retry_seconds: float = Field(default=45, ge=0, description="how long requests wait for a lost worker's successor")
+    max_retries: int = Field(default=5, ge=0, description="workers that may fail a request with no progress between")
