@@ -60,6 +60,6 @@ def _read_params(members: Members) -> Json:
     echo = msgspec.json.decode(members.pop("echo", b"null"), type=_UnparsedEcho | None)
     params = {name: msgspec.json.decode(value) for name, value in members.items()}
     if echo:
-        columns = echo.logprobs and {name: unparsed(memoryview(array)) for name, array in echo.logprobs.items()}
-        params["echo"] = {"text": echo.text, "logprobs": columns}
+        columns = {name: unparsed(memoryview(array)) for name, array in (echo.logprobs or {}).items()}
+        params["echo"] = {"text": echo.text, "logprobs": columns or None}
     return params

@@ -38,8 +38,12 @@ def completion_logprobs(
         for label, logprob in zip(labels, known, strict=True)
     ]
     values = [logprob and logprob.value for logprob in known]
-    columns = {"tokens": labels, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
-    return {name: _written(items) for name, items in columns.items()}
+    return {
+        "tokens": _written(labels),
+        "token_logprobs": _written(values),
+        "top_logprobs": _written(tops),
+        "text_offset": _written(offsets),
+    }
 
 
 def unparsed(array: bytes | memoryview) -> list[orjson.Fragment]:
