@@ -30,9 +30,11 @@ if not __package__:  # a script has its own folder on its path, not the reposito
 
 from baton_runtime import flags
 from baton_runtime.settings.base import Settings
+from baton_runtime.settings.speculation import Speculation
 from benchmarks.chaos_loads import PAGES, Body, answer, awkward_loads, leave, make_request, outcome
 from testkit.checkpoints import make_checkpoint
 from testkit.cluster import Cluster, Part
+from testkit.drafters import make_mtp_checkpoint
 
 CLIENTS = 16
 PREFILL, DECODE = 1, 2  # a lost prefill worker is waited for, and a lost decode worker has a stand-by
@@ -51,6 +53,7 @@ class ChaosSettings(Settings):
     kind: str = Field(default="v32", description="of tiny model, such as v4")
     seed: int = Field(default=0, description="of the requests and the faults")
     kv_cache_dtype: str = Field(default="unquantized", description="the cache's layout")
+    speculative_config: Speculation = Field(default=None, description="as for `baton serve`: run with drafts")
     json_file: Path | None = Field(default=None, alias="json", description="where to write the figures")
 
 
@@ -180,13 +183,16 @@ class Chaos:
 
 def main() -> None:
     settings = flags.parse(ChaosSettings, prog="benchmarks/chaos.py")
+    drafts = settings.speculative_config
+    make_model = make_mtp_checkpoint if drafts and drafts.method == "mtp" else make_checkpoint
     with Cluster() as cluster, ThreadPoolExecutor(CLIENTS) as clients:
         router = cluster.serve(
-            *("--model", make_checkpoint(settings.kind, cluster.folder / "model"), "--device", "cpu"),
+            *("--model", make_model(settings.kind, cluster.folder / "model"), "--device", "cpu"),
             *("--prefill", PREFILL, "--decode", DECODE, "--retry-seconds", 150, "--stuck-seconds", STUCK_SECONDS),
             *("--client-timeout", 300),  # a stream goes unread for a whole round, however slow
             *("--max-bodies-mb", 128),  # the router keeps what it frees, and a high mark would hide a leak
             *("--num-pages", PAGES, "--kv-cache-dtype", settings.kv_cache_dtype),
+            *(("--speculative-config", drafts) if drafts else ()),
         )
         figures = Chaos(settings, router, clients).run()
     print(json.dumps(figures))
