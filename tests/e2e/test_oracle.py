@@ -48,6 +48,7 @@ def test_two_ranks_answer_as_one_does_and_a_dead_rank_loses_no_request(kind, siz
             for role, size in zip(("prefill", "decode"), sizes, strict=True)
         ]
         router.wait_ready(workers=2)
+        assert "rank 1 of 2 has connected by gloo" in workers[sizes.index(2)].log()
         assert together(router, prompts) == [greedy(folder, ids, COUNT) for ids in prompts]
         shaped = {"temperature": 1, "seed": 5, "frequency_penalty": 1, "logit_bias": {"7": 3}, "logprobs": 2}
         assert tokens(workers[0], prompts[1], **shaped) == tokens(workers[1], prompts[1], **shaped)

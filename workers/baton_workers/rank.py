@@ -24,6 +24,7 @@ from baton_workers.engine.scheduler import Scheduler
 from baton_workers.engine.step import Runner
 from baton_workers.models.loading import checkpoint
 from baton_workers.parallel import lockstep
+from baton_workers.parallel.connect import connect
 from baton_workers.parallel.ranks import Assignment, Ready, Refused
 from baton_workers.runner import startup
 from baton_workers.runner.devices import use_device
@@ -42,9 +43,8 @@ def main() -> None:
     watcher = threading.Thread(target=_end_with, args=(front_end,), daemon=True)
     watcher.start()
     try:
-        devices = use_device(settings, assignment.rank)
+        groups = connect(assignment, use_device(settings, assignment.rank))
         folder = checkpoint.fetch(settings.model, weights=settings.load_format != "dummy")
-        groups = lockstep.join_groups(assignment, devices)
         rank = startup.build(settings, folder, groups, assignment.owner, lambda: lifetime.die("the cache has gone"))
     except StartupError as error:
         front_end.send(Refused(str(error)))

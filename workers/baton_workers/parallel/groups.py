@@ -30,6 +30,10 @@ class Group:
             dist.all_reduce(x, group=self.handle)
         return x
 
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.handle)
+
     def all_gather(self, x: torch.Tensor, total: int) -> torch.Tensor:
         """[rows, total] from each rank's columns `share(total)`."""
         if self.size == 1:
@@ -45,6 +49,7 @@ class Group:
 class Groups:
     tensor: Group = field(default_factory=Group)  # splits the heads, the dense MLPs and the vocabulary
     experts: Group = field(default_factory=Group)  # splits the routed experts
+    hosts: Group = field(default_factory=Group)  # every rank, for tensors in the host's memory
 
     @classmethod
     def tensor_parallel(cls, rank: int, size: int, handle: dist.ProcessGroup | None = None) -> "Groups":

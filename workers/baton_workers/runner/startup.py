@@ -94,11 +94,11 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     rows = Rows(sizes.sequences, sizes.width, sizes.vocabulary, device)
     drafter = choose_drafter(speculation, model, tables, rows, sizes.context) if speculation else None
     runner = ModelRunner(model, tables, rows, drafter, sizes)
+    groups.hosts.barrier()  # or a rank that has loaded would wait for the others inside a kernel
     prompt_tokens = 0
     if device.type == "cuda":
         log.info("compiling kernels")
-        # The torch twins wait for the device, and so does gloo, which joins ranks that share a GPU.
-        if settings.decode_backend != "torch" and len({*devices}) == len(devices):
+        if settings.decode_backend != "torch":  # the torch twins wait for the device
             # A graph attends with the decode back end, which must not stand in for a library that was asked for.
             if settings.decode_backend in OUR_BACKENDS and settings.prefill_backend in OUR_BACKENDS:
                 prompt_tokens = min(budget.graph_tokens, sizes.tokens)

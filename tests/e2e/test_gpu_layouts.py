@@ -1,0 +1,22 @@
+"""Each layout on real NCCL and in CUDA graphs, with all its ranks on one card."""
+
+import pytest
+
+from testkit.checkpoints import greedy, make_checkpoint
+from testkit.cluster import Cluster
+from tests.e2e.answers import COUNT, prompt, together
+from tests.e2e.test_gpu import EXACT
+
+pytestmark = pytest.mark.gpu
+
+PROMPTS = [prompt(length) for length in (1, 9, 28, 128, 211)]
+
+
+def test_two_tensor_parallel_ranks_give_transformers_tokens(tmp_path):
+    folder = make_checkpoint("v32", tmp_path)
+    with Cluster() as cluster:
+        worker = cluster.worker("both", "--model", folder, *EXACT, "--tensor-parallel-size=2", "--gpus=0,0")
+        wanted = [greedy(folder, ids, COUNT) for ids in PROMPTS]
+        assert together(worker.wait_ready(), PROMPTS) == wanted
+        assert "connected by nccl" in worker.log()
+        assert "CUDA graphs" in worker.log()
