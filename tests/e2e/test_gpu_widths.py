@@ -9,6 +9,7 @@ from testkit.checkpoints import VOCABULARY, write_tokenizer
 from testkit.cluster import Cluster
 from testkit.configs import slice_config
 from tests.e2e.answers import complete, prompt, together
+from tests.e2e.legs import direct
 
 pytestmark = pytest.mark.gpu
 
@@ -41,13 +42,19 @@ V2_LITE = V32 | {
     "routed_scaling_factor": 1,
     "quantization_config": None,
 }
+WITH_MTP = V32 | {"num_attention_heads": 16, "num_nextn_predict_layers": 1}
+DRAFTS = "--speculative-config=" + json.dumps({"method": "mtp", "num_speculative_tokens": 3})
 CASES = {
-    "v32-plain": (V32, "fp8-plain"),
-    "v3": (V32 | {"model_type": "deepseek_v3"}, "fp8"),
-    "v2-lite": (V2_LITE, "fp8"),
-    "glm-fp8": (GLM, "fp8"),
-    "glm-bf16": (GLM | {"quantization_config": None}, "unquantized"),
+    "v32-plain": (V32, ["--kv-cache-dtype=fp8-plain"]),
+    "v32-flashmla": (V32, ["--decode-backend=flashmla", "--prefill-backend=flashmla"]),
+    "v32-mtp": (WITH_MTP, [DRAFTS]),
+    "v32-mtp-flashinfer": (WITH_MTP, [DRAFTS, "--decode-backend=flashinfer"]),
+    "v3": (V32 | {"model_type": "deepseek_v3"}, []),
+    "v2-lite": (V2_LITE, []),
+    "glm-fp8": (GLM, []),
+    "glm-bf16": (GLM | {"quantization_config": None}, ["--kv-cache-dtype=unquantized"]),
 }
+LIBRARIES = {"v32-flashmla": "flash_mla", "v32-mtp-flashinfer": "flashinfer"}
 TOKENS = 32
 # Logits have a spread of 1, so a wrong context would move a log-probability by about that. Rounding moves it far less.
 TYPICAL_DIFFERENCE = 0.2
@@ -55,12 +62,16 @@ TYPICAL_DIFFERENCE = 0.2
 
 @pytest.mark.parametrize("name", CASES)
 def test_decoded_tokens_score_as_they_do_in_a_prompt(tmp_path, name):
-    config, cache = CASES[name]
+    config, flags = CASES[name]
+    if name in LIBRARIES:
+        pytest.importorskip(LIBRARIES[name])
     (tmp_path / "config.json").write_text(json.dumps(config))
     write_tokenizer(tmp_path)
     with Cluster() as cluster:
         sizes = ("--num-pages", 256, "--max-num-seqs", 8, "--max-num-batched-tokens", 1024)
-        router = cluster.serve("--model", tmp_path, "--load-format=dummy", "--kv-cache-dtype", cache, *sizes)
+        router = cluster.serve("--model", tmp_path, "--load-format=dummy", *flags, *sizes)
+        (decode,) = router.workers("decode")
+        assert "CUDA graphs" in decode["backends"]["decode_step"]
         for ids in prompt(100), prompt(2500):
             (decoded,) = complete(router, ids, max_tokens=TOKENS, temperature=1, seed=0, logprobs=0)["choices"]
             (echoed,) = complete(router, ids + decoded["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
@@ -70,3 +81,5 @@ def test_decoded_tokens_score_as_they_do_in_a_prompt(tmp_path, name):
             assert difference < TYPICAL_DIFFERENCE
         assert all(together(router, [prompt(length) for length in (1, 63, 64, 700, 2047, 2048, 3000)]))
         assert router.metric("baton:retries_total") == 0
+        if DRAFTS in flags:  # drafts share the model's noise, so even a random drafter is right now and then
+            assert direct(router, "decode").metric("baton:spec_decode_num_accepted_tokens_total") > 0
