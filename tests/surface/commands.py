@@ -10,8 +10,9 @@ from unittest import mock
 
 import yaml
 
-from baton_runtime import flags, settings
+from baton_runtime import flags
 from baton_runtime.errors import StartupError
+from baton_runtime.settings import commands as settings
 from baton_server.tools.bench.command import BenchSettings
 from baton_server.tools.chat import ChatSettings
 from tests.surface.facts import Facts
