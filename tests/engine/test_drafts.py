@@ -51,6 +51,20 @@ def test_it_follows_drafts_that_are_right_in_bursts():
     assert speed_up(lambda step: step // 50 % 2, 0.15) > 0.9 * ideal
 
 
+def test_a_chained_drafter_rests_while_it_is_wrong_and_is_taken_up_again():
+    now, made, drafted = 0.0, 0, []
+    control = DraftControl(MOST, chained=True, clock=lambda: now)
+    for step in range(300):
+        width, drafts = control.choose(1, budget=1024)
+        now += 1 + 0.2 * (width - 1) + 0.05 * drafts
+        control.completed(StepPlan([], [], [0], [], 1, width, drafts), followed=True)
+        control.compare([True] * made, [True] * width if step >= 200 else [False])
+        made = drafts
+        drafted.append(drafts)
+    assert 0 < sum(drafted[100:200]) < 20
+    assert set(drafted[250:]) == {MOST}
+
+
 def test_the_rows_of_a_step_never_pass_their_budget():
     control = DraftControl(MOST, chained=False)
     assert [control.choose(rows, budget=64) for rows in (16, 17, 33, 100)] == [(4, 3), (3, 2), (1, 0), (1, 0)]

@@ -1,5 +1,6 @@
 """Speculative decoding through the real scheduler, runner and cache."""
 
+import itertools
 import json
 import random
 from dataclasses import replace
@@ -183,6 +184,19 @@ def test_greedy_drafts_are_transformers_after_a_handoff_and_after_hits(kind, fie
             assert (outputs[0].cached_tokens, len(made) > 4) == (cached, True)
             for known, drafts in made:
                 assert reference_draft_logits(folder, text[:known], drafts).argmax(1).tolist() == drafts
+
+
+@devices
+def test_steps_that_make_no_drafts_leave_the_rows_that_later_drafts_need(v32, device, monkeypatch):
+    made_by_step = itertools.cycle([0, 0, 0, DRAFTS])
+    monkeypatch.setattr(AllDrafts, "choose", lambda *_: (1, next(made_by_step)))
+    job = Job("resting", prompt(50), 30, SamplingParams(temperature=0))
+    with local_engine(v32, device=device, num_pages=16, speculative_config=speculating("mtp"), **EXACT) as engine:
+        outputs, made = drafts_made(engine, job)
+    text = job.prompt.tolist() + tokens_of(outputs)
+    assert 4 < len(made) < 10
+    for known, drafts in made:
+        assert reference_draft_logits(v32, text[:known], drafts).argmax(1).tolist() == drafts
 
 
 def test_a_missing_or_unsupported_mtp_layer_is_refused_in_one_line(v32, tmp_path):

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from baton_workers.engine.step import StepPlan
 
-MEMORY = 0.9  # of the acceptance rate, from one step to the next
+MEMORY = 0.9  # of the acceptance rate, from one step that judges drafts to the next
 SAMPLES = 3  # of a step's time. The least counts, since any one may include another process's turn on the device
+PROBE_EVERY = 8  # steps, while none is verified: a chained drafter then makes one draft, to see if it would be right
 FORGETTING = 0.999  # a width that is not in use looks a little cheaper with each step, until it is timed again
 
 
@@ -28,11 +29,13 @@ class DraftControl:
     """It learns how often a draft is right, and how long steps take, from the steps themselves."""
 
     def __init__(self, most: int, chained: bool, clock: Callable[[], float] = time.perf_counter) -> None:
-        """A `chained` drafter writes cache rows for its drafts too."""
-        self._most, self._clock = most, clock
+        """A `chained` drafter writes cache rows for its drafts too, and makes only those that are asked for."""
+        self._most, self._chained, self._clock = most, chained, clock
         self.positions_ahead = max(most - 1, 0) if chained else 0  # that a decode row may write past its width
         self._drafts = most  # that the last step made
         self._right = self._tried = 1.0
+        self._has_judged = False  # any draft, since the last step completed
+        self._steps = 0
         # By the batch's size in powers of two, then by the number of drafts.
         self._times: dict[int, list[StepTime]] = defaultdict(lambda: [StepTime() for _ in range(most + 1)])
         self._completed_at: float | None = None
@@ -49,12 +52,15 @@ class DraftControl:
 
         width = min(self._drafts, room) + 1
         self._drafts = min(reversed(range(min(self._most, room) + 1)), key=seconds_a_token)
-        return width, self._drafts
+        self._steps += 1
+        probes = self._chained and self._steps % PROBE_EVERY == 0
+        return width, max(self._drafts, int(probes))
 
     def compare(self, drafts: Sequence[int], tokens: Sequence[int]) -> None:
         """A row's drafts, and the tokens that its next step gave. The first is judged even if it was not verified."""
-        if not self._most:
+        if not self._most or (self._chained and not drafts):
             return
+        self._has_judged = True
         right = sum(draft == token for draft, token in zip(drafts, tokens, strict=False))
         self._right += right
         self._tried += max(min(len(drafts), len(tokens)), 1)
@@ -65,10 +71,9 @@ class DraftControl:
             return
         now, started = self._clock(), self._completed_at
         self._completed_at = now if followed else None
-        if not plan.decode_rows:
-            return
-        self._right, self._tried = self._right * MEMORY, self._tried * MEMORY
-        if started is None or plan.chunks or plan.width != plan.drafts + 1:
+        if self._has_judged:
+            self._right, self._tried, self._has_judged = self._right * MEMORY, self._tried * MEMORY, False
+        if started is None or not plan.decode_rows or plan.chunks or plan.width != plan.drafts + 1:
             return
         times = self._times[len(plan.decode_rows).bit_length()]
         timed = times[plan.drafts]

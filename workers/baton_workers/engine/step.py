@@ -42,7 +42,7 @@ class StepPlan(Struct, tag=True, array_like=True):
     chunks: list[Chunk]  # those of one token come first
     context: int  # no position of the step reaches this
     width: int = 1  # the positions that each decode row computes: of its last token, and of drafts
-    drafts: int = 0  # to make for each, at least
+    drafts: int = 0  # to make for each. A drafter that costs nothing may make more
 
 
 class Masks(Struct, tag=True, array_like=True):

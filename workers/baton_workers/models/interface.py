@@ -85,6 +85,9 @@ class DraftLayer(Protocol):
         `state` is the model's at these positions, or for a chained draft the layer's own, one position back.
         """
 
+    def fill(self, tokens: torch.Tensor, hidden: torch.Tensor, batch: Batch, cache: PagedCache) -> None:
+        """Only write those rows, which takes neither the layer's attention nor its MLP."""
+
 
 @runtime_checkable
 class DraftingModel(Model, Protocol):

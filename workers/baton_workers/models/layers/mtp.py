@@ -4,6 +4,7 @@ import torch
 
 from baton_kernels.batch import Batch
 from baton_kernels.dense.interface import Activations
+from baton_kernels.layout import LayerCache
 from baton_workers.models.interface import DraftState, PagedCache
 from baton_workers.models.layers.attention import Selections
 from baton_workers.models.layers.config import DecoderConfig
@@ -43,18 +44,26 @@ class MtpLayer:
         return DraftState(self.norm.new_zeros((rows, len(self.norm))), slots if self.shares_selection else None)
 
     def forward(self, tokens: torch.Tensor, state: DraftState, batch: Batch, cache: PagedCache) -> DraftState:
-        dense, spec = self.ctx.dense, self.ctx.spec
-        embedded = dense.rms_norm(self.vocabulary.embed(tokens), self.token_norm, self.eps)
-        previous = dense.rms_norm(state.hidden, self.state_norm, self.eps)
-        # The embedding comes first in the checkpoints, though last in the paper.
-        residual = dense.linear(Activations(torch.cat((embedded.values, previous.values), 1)), self.join)
-
-        routes = split(batch, spec)
+        residual = self._joined(tokens, state.hidden)
+        routes = split(batch, self.ctx.spec)
         selections: Selections = [None] * len(routes)
         keeps_selection = self.shares_selection and batch.decode_tokens > 0
         if keeps_selection:
             routes[0], selections[0] = routes[0]._replace(selects=state.selection is None), state.selection
-        view = layer_cache(cache, spec.layout, self.index, self.block.attention.indexed)
-        x = self.block(residual, residual, view, batch, routes, selections)
-        hidden = dense.rms_norm(x, self.norm, self.eps, residual).values
+        x = self.block(residual, residual, self._view(cache), batch, routes, selections)
+        hidden = self.ctx.dense.rms_norm(x, self.norm, self.eps, residual).values
         return DraftState(hidden, selections[0] if keeps_selection else None)
+
+    def fill(self, tokens: torch.Tensor, hidden: torch.Tensor, batch: Batch, cache: PagedCache) -> None:
+        residual = self._joined(tokens, hidden)
+        self.block.attention.write(self.block.attention_input(residual, residual), self._view(cache), batch)
+
+    def _joined(self, tokens: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        dense = self.ctx.dense
+        embedded = dense.rms_norm(self.vocabulary.embed(tokens), self.token_norm, self.eps)
+        previous = dense.rms_norm(hidden, self.state_norm, self.eps)
+        # The embedding comes first in the checkpoints, though last in the paper.
+        return dense.linear(Activations(torch.cat((embedded.values, previous.values), 1)), self.join)
+
+    def _view(self, cache: PagedCache) -> LayerCache:
+        return layer_cache(cache, self.ctx.spec.layout, self.index, self.block.attention.indexed)

@@ -3,6 +3,8 @@
 After every step the layer *follows* the model: its row at position t is made from the model's state there and from
 token t + 1. Its result at a row's last accepted position gives the first draft. Further drafts are *chained*: each is
 fed back with the layer's own result, one position on. The next step's following writes over those rows.
+
+A step that wants no drafts, such as one of prompts alone, only *fills* the layer's rows in.
 """
 
 import functools
@@ -27,6 +29,7 @@ class MtpDrafter(Drafter):
         self._tables, self._rows, self._context = tables, rows, context
         self._last = self._layer.empty_state(rows.padding + 1)  # each row's, at its last accepted position
         self._following = Stage(self._follow, [rows.padding], rows.device)
+        self._filling = Stage(self._fill, [rows.padding], rows.device)
         self._chains = {
             drafts: Stage(functools.partial(self._chain, drafts), [rows.padding], rows.device)
             for drafts in range(1, rows.width)
@@ -35,16 +38,16 @@ class MtpDrafter(Drafter):
     def after_step(self, forward: Forward, drawn: torch.Tensor | None) -> None:
         plan, inputs = forward.plan, forward.inputs
         tensors = forward.hidden, forward.positions, self._next_tokens(forward, drawn)
-        self._following(
-            inputs.columns[1:2], *tensors, capturable=forward.capturable, context=plan.context, spans=inputs.spans
-        )
-        if plan.decode_rows:
-            # One draft at least: the scheduler learns from it whether drafts have become worth verifying again.
-            self._chains[max(plan.drafts, 1)](np.array([plan.decode_rows], np.int32))
+        drafting = bool(plan.decode_rows and plan.drafts)
+        stage = self._following if drafting else self._filling
+        stage(inputs.columns[1:2], *tensors, capturable=forward.capturable, context=plan.context, spans=inputs.spans)
+        if drafting:
+            self._chains[plan.drafts](np.array([plan.decode_rows], np.int32))
 
     def capture(self, most_tokens: int, hidden: torch.Tensor) -> None:
         integers = self._rows.state.lengths
-        self._following.capture(most_tokens, hidden, integers, integers)
+        for stage in self._following, self._filling:
+            stage.capture(most_tokens, hidden, integers, integers)
         for chain in self._chains.values():
             chain.capture(min(self._rows.padding, most_tokens))
 
@@ -59,6 +62,22 @@ class MtpDrafter(Drafter):
         tokens, drawing = upload(self._rows.device, known, inputs.drawing.astype(np.int64))
         return tokens if drawn is None else tokens.index_copy_(0, drawing, drawn)
 
+    def _batch(
+        self, rows: torch.Tensor, positions: torch.Tensor, context: int | None, spans: tuple[Span, ...]
+    ) -> Batch:
+        return Batch(positions.masked_fill(rows == self._rows.padding, -1), rows, context or self._context, spans)
+
+    def _fill(
+        self,
+        rows: torch.Tensor,
+        hidden: torch.Tensor,
+        positions: torch.Tensor,
+        tokens: torch.Tensor,
+        context: int | None = None,
+        spans: tuple[Span, ...] = (),
+    ) -> None:
+        self._layer.fill(tokens, hidden, self._batch(rows, positions, context, spans), self._tables)
+
     def _follow(
         self,
         rows: torch.Tensor,
@@ -68,13 +87,12 @@ class MtpDrafter(Drafter):
         context: int | None = None,
         spans: tuple[Span, ...] = (),
     ) -> None:
-        padding = self._rows.padding
-        batch = Batch(positions.masked_fill(rows == padding, -1), rows, context or self._context, spans)
+        batch = self._batch(rows, positions, context, spans)
         state = self._layer.forward(tokens, DraftState(hidden, None), batch, self._tables)
         decoding = batch.decode_tokens  # a chunk's row gets no drafts before its first decode step
         rows, positions = rows[:decoding], batch.positions[:decoding]
         is_last = positions + 1 == self._rows.state.lengths.index_select(0, rows)
-        targets = torch.where(is_last, rows, padding).long()
+        targets = torch.where(is_last, rows, self._rows.padding).long()
         for kept, values in zip(self._last, state, strict=True):
             if kept is not None and values is not None:
                 kept.index_copy_(0, targets, values[:decoding])
