@@ -33,12 +33,13 @@ from baton_runtime.settings.base import Settings
 from baton_runtime.settings.speculation import Speculation
 from benchmarks.chaos_loads import PAGES, Body, answer, awkward_loads, leave, make_request, outcome
 from testkit.checkpoints import make_checkpoint
-from testkit.cluster import Cluster, Part
+from testkit.cluster import Cluster, Json, Part
 from testkit.drafters import make_mtp_checkpoint
 
 CLIENTS = 16
 PREFILL, DECODE = 1, 2  # a lost prefill worker is waited for, and a lost decode worker has a stand-by
 VICTIMS = {"decode": 6, "prefill": 3, "cache": 1}  # the odds of each
+CACHE_FIGURES = "pages_in_use", "leases", "leases_expired", "bytes_pulled", "pulls_failed", "host_bytes_loaded"
 STUCK_SECONDS = 10  # so that a frozen rank does not cost a minute
 FLAT = 1.1  # the most growth after a run's first quarter: a worker's heap steps up when it meets a larger batch
 
@@ -54,6 +55,8 @@ class ChaosSettings(Settings):
     seed: int = Field(default=0, description="of the requests and the faults")
     kv_cache_dtype: str = Field(default="unquantized", description="the cache's layout")
     speculative_config: Speculation = Field(default=None, description="as for `baton serve`: run with drafts")
+    two_caches: bool = Field(default=False, description="give the decode workers a cache of their own")
+    host_cache_gb: float = Field(default=0, ge=0, description="as for `baton serve`: run with the host tier")
     json_file: Path | None = Field(default=None, alias="json", description="where to write the figures")
 
 
@@ -104,13 +107,12 @@ class Chaos:
         self.loads = awkward_loads(self.generator)
         self.undisturbed_loads: dict[str, Any] = {}  # what each one's client saw
         self.counts = Counter(dict.fromkeys(("requests", "wrong", "lost", "disconnects", "awkward loads"), 0))
-        self.expired: dict[str, int] = {}  # by cache
+        self.caches: dict[str, Json] = {}  # the last report of each that there has been
 
     def settle(self, memory: Memory) -> None:
         """After every round, because the death of a cache would hide the pages that it had leaked."""
-        (cache,) = self.router.wait_ready(PREFILL + DECODE).wait_idle()["caches"]
-        self.expired[cache["id"]] = cache["leases_expired"]
-        self.counts["pages_in_use"], self.counts["leases"] = cache["pages_in_use"], cache["leases"]
+        for cache in self.router.wait_ready(PREFILL + DECODE).wait_idle()["caches"]:
+            self.caches[cache["id"]] = cache
         memory.sample(self.router)
 
     def strike(self, number: signal.Signals) -> None:
@@ -176,7 +178,7 @@ class Chaos:
             "legs_retried": self.router.metric("baton:retries_total"),
             "streams_resumed": self.router.metric("baton:resumes_total"),
             "prefills_skipped": self.router.metric("baton:prefill_skipped_total"),
-            "leases_expired": sum(self.expired.values()),
+            **{name: sum(cache[name] for cache in self.caches.values()) for name in CACHE_FIGURES},
             "memory_mib": {"undisturbed": calm.sizes(), "disturbed": stormy.sizes()},
         }
 
@@ -193,6 +195,8 @@ def main() -> None:
             *("--max-bodies-mb", 128),  # the router keeps what it frees, and a high mark would hide a leak
             *("--num-pages", PAGES, "--kv-cache-dtype", settings.kv_cache_dtype),
             *(("--speculative-config", drafts) if drafts else ()),
+            *("--host-cache-gb", settings.host_cache_gb),
+            module="testkit.two_caches" if settings.two_caches else "baton_server",
         )
         figures = Chaos(settings, router, clients).run()
     print(json.dumps(figures))

@@ -227,9 +227,16 @@ class Cluster(ExitStack):
         self.callback(part.stop)
         return part
 
-    def serve(self, *flags: object, api_key: str | None = None, wait: bool = True, **options: Any) -> Part:
+    def serve(
+        self,
+        *flags: object,
+        api_key: str | None = None,
+        wait: bool = True,
+        module: str = "baton_server",
+        **options: Any,
+    ) -> Part:
         flags += ("--api-key", api_key) if api_key else ()
-        part = self.start("baton_server", "serve", *flags, key=api_key, **options)
+        part = self.start(module, "serve", *flags, key=api_key, **options)
 
         def announced() -> bool:
             part.check_running()

@@ -23,6 +23,12 @@ class CacheInfo(BaseModel):
     leases_refused: int
     pulls_failed: int
     bytes_pulled: int
+    host_pages_total: int = 0
+    host_pages_cached: int = 0
+    host_bytes_saved: int = 0
+    host_bytes_loaded: int = 0  # into each replica
+    host_load_seconds: float = 0
+    weight_bytes: int = 0  # that it keeps for its workers, on all of its devices
 
 
 class WorkerInfo(BaseModel):

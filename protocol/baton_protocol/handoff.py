@@ -76,6 +76,13 @@ class ReleaseRequest(Schema):
     disagg_request_id: RequestId
 
 
+class PrefetchRequest(Schema):
+    """Tells a decode worker where the context leg of a request that it will get is being computed."""
+
+    disagg_request_id: RequestId
+    cache: Handle  # its address
+
+
 def ids_frame(ids_b64: str) -> bytes:
     """The start of a JSON object whose first member is the prompt's ids. `closing_frames` complete it."""
     return IDS_FIRST + ids_b64.encode() + b'",'

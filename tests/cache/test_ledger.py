@@ -7,14 +7,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from baton_workers.cache.keys import Blocks, digest
 from baton_workers.cache.ledger import Ledger
 from baton_workers.cache.line import TURN_SECONDS
-from baton_workers.cache.messages import Standing
-from baton_workers.cache.pools import Pool, Tail
+from baton_workers.cache.messages import ANYONE, Hold, Standing
+from baton_workers.cache.pools import PageRun, Pool, Tail
 from baton_workers.cache.store import PageStore
 from baton_workers.cache.ticket import Ticket
 
 PAGES, LEASE_SECONDS = 12, 10
 POOL = Pool("rows", layers=(0,), row_bytes=1, page_rows=1)
 owners = st.sampled_from("abc")
+mostly = st.sampled_from([True, True, True, False])
 
 
 class Clock:
@@ -38,15 +39,22 @@ def keys_of(text):
 
 
 class LedgerMachine(RuleBasedStateMachine):
-    """Workers write what each page should hold, and no rule may ever change what a holder reads."""
+    """Workers write what each page should hold, and no rule may ever change what a holder reads.
+
+    A copy spoils its targets when it begins, and reads its sources when it begins or ends, whichever is worse.
+    """
 
     pools = (POOL, Pool("window", (0,), 1, 1, kept=Tail(reach=2)), Pool("state", (0,), 1, 1, kept=Tail(step=2)))
 
     def __init__(self):
         super().__init__()
         self.clock = Clock()
-        self.ledger = Ledger(PageStore(self.pools, [PAGES, 4 * PAGES, 4 * PAGES]), LEASE_SECONDS, self.clock)
-        self.memory = [{} for _ in self.pools]
+        store = PageStore(self.pools, [PAGES, PAGES, PAGES], host_sizes=[2 * PAGES] * 3)
+        self.ledger = Ledger(store, LEASE_SECONDS, self.clock)
+        self.memory, self.host_memory = ([{} for _ in self.pools] for _ in range(2))
+        self.filling = {}  # as `holds`, of those that may not be read yet, with the text that they will go on to
+        self.pulls = []  # (fill, the text of its original)
+        self.saves = []  # (save, what its sources held when it began)
         self.holds = {}  # (owner, hold) -> (text, each pool's pages by their places, published)
         self.leases = {}  # name -> (text, pages, published, request, deadline)
         self.spent = ["never issued"]
@@ -77,11 +85,82 @@ class LedgerMachine(RuleBasedStateMachine):
         hold = next(self.numbers)
         if admission := self.ledger.admit(owner, hold, keys_of(text)[:-1], len(text)):
             cached = admission.cached_tokens
-            self.holds[owner, hold] = (text[:cached], by_place(admission.pages), cached)
-            self.write((owner, hold), text)
-            if self.holds[owner, hold][0] != text:  # preempted
-                self.ledger.release(owner, hold)
-                del self.holds[owner, hold]
+            self.filling[owner, hold] = (text[:cached], by_place(admission.pages), cached, text)
+            assert admission.is_filling == (self.ledger.fills.outcome((owner, hold)) is None)
+            for load in self.ledger.host.loads:
+                self.spoil(load.fill)
+            self.start_the_filled()
+
+    def spoil(self, fill):
+        for memory, pages in zip(self.memory, fill.pages, strict=True):
+            memory.update(dict.fromkeys(pages.values(), "half written"))
+
+    def start_the_filled(self):
+        for name, (*held, text) in list(self.filling.items()):
+            if (outcome := self.ledger.fills.outcome(name)) is None:
+                continue
+            del self.filling[name]
+            if outcome:
+                self.ledger.publish(*name, keys_of(text)[len(self.ledger.holds[name].keys) : held[2]])
+                self.holds[name] = tuple(held)
+                self.write(name, text)
+            if not outcome or self.holds[name][0] != text:  # preempted
+                self.ledger.release(*name)
+                self.holds.pop(name, None)
+
+    @rule(owner=owners, text=st.text("xyz", min_size=3, max_size=5))
+    def serve_a_prompt(self, owner, text):
+        """Several rules in one, so that pages often reach the host and leave the device."""
+        before = set(self.holds)
+        self.admit(owner, text)
+        for name in self.holds.keys() - before:
+            self.publish(name)
+            self.ledger.release(*name)
+            del self.holds[name]
+        self.begin_saves(tokens=PAGES)
+        while self.saves:
+            self.end_save(succeeded=True)
+
+    @rule(tokens=st.integers(1, 4))
+    def begin_saves(self, tokens):
+        for save in self.ledger.host.begin_saves(tokens):
+            self.host_memory[save.pool].update(dict.fromkeys(save.targets, "half written"))
+            self.saves.append((save, [self.memory[save.pool][page] for page in save.sources]))
+
+    @precondition(lambda self: self.saves)
+    @rule(succeeded=mostly)
+    def end_save(self, succeeded):
+        save, at_first = self.saves.pop(0)
+        for source, target, content in zip(save.sources, save.targets, at_first, strict=True):
+            if succeeded and self.memory[save.pool][source] == content:
+                self.host_memory[save.pool][target] = content
+        self.ledger.host.end_save(save, succeeded)
+
+    @precondition(lambda self: self.ledger.host.loads)
+    @rule(succeeded=mostly)
+    def end_load(self, succeeded):
+        load = self.ledger.host.loads.popleft()
+        for pool, (targets, sources) in enumerate(zip(load.fill.pages, load.sources, strict=True)):
+            for target, source in zip(targets.values(), sources, strict=True) if succeeded else ():
+                self.memory[pool][target] = self.host_memory[pool][source]
+        self.ledger.host.end_load(load, None if succeeded else OSError())
+        self.start_the_filled()
+
+    @precondition(lambda self: self.pulls)
+    @rule(data=st.data(), succeeded=mostly)
+    def end_pull(self, data, succeeded):
+        fill, text = self.pulls.pop(data.draw(st.integers(0, len(self.pulls) - 1)))
+        for memory, pages in zip(self.memory, fill.pages, strict=True):
+            memory.update((page, text[: place + 1]) for place, page in pages.items() if succeeded)
+        self.ledger.fills.end(fill, None if succeeded else OSError())
+        self.start_the_filled()
+
+    @precondition(lambda self: self.filling)
+    @rule(data=st.data())
+    def leave_while_filling(self, data):
+        name = data.draw(st.sampled_from(sorted(self.filling)))
+        self.ledger.release(*name)
+        del self.filling[name]
 
     @precondition(lambda self: self.holds)
     @rule(data=st.data(), letter=st.sampled_from("xy"))
@@ -92,7 +171,9 @@ class LedgerMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.holds)
     @rule(data=st.data())
     def publish_and_trim(self, data):
-        name = self.pick(data)
+        self.publish(self.pick(data))
+
+    def publish(self, name):
         text, pages, published = self.holds[name]
         self.ledger.publish(*name, keys_of(text)[published:])
         self.ledger.trim(*name, len(text))
@@ -100,18 +181,25 @@ class LedgerMachine(RuleBasedStateMachine):
         kept = [{place: known[place] for place in pool.needed_after(len(text))} for pool, known in pools]
         self.holds[name] = (text, kept, len(text))
 
-    @precondition(lambda self: self.holds)
-    @rule(data=st.data(), owner=owners)
-    def pull_a_copy(self, data, owner):
-        """The original stands for another cache's hold. Only the pages that were not found here are written."""
-        name, hold = self.pick(data), next(self.numbers)
-        (text, _, published), original = self.holds[name], self.ledger.holds[name]
-        if (found := self.ledger.admit_copy(owner, hold, original)) is not None:
-            pages = by_place(self.ledger.holds[owner, hold].pages)
-            for memory, known, skipped in zip(self.memory, pages, found, strict=True):
-                memory.update((page, text[: place + 1]) for place, page in list(known.items())[skipped:])
-            self.ledger.publish(owner, hold, list(original.keys))
-            self.holds[owner, hold] = (text, pages, published)
+    @rule(owner=owners, text=st.text("xy", min_size=1, max_size=5))
+    def pull_a_copy(self, owner, text):
+        """Of another cache's hold, whose last block is not full."""
+        name, runs = (owner, next(self.numbers)), [pool.needed_after(len(text)) for pool in self.pools]
+        original = Hold([PageRun(run.start, list(run)) for run in runs], keys_of(text)[:-1], ANYONE)
+        if fill := self.ledger.admit_copy(*name, original):
+            pages = self.ledger.holds[name].pages
+            self.ledger.fills.wait(name, pages)
+            self.filling[name] = (text, by_place(pages), len(text) - 1, text)
+            self.spoil(fill)
+            self.pulls.append((fill, text))
+            self.start_the_filled()
+
+    @rule(text=st.text("xy", min_size=1, max_size=5), first=st.integers(0, 2))
+    def prefetch(self, text, first):
+        pages = [PageRun(first, list(range(first, len(text)))), PageRun(0, []), PageRun(0, [])]
+        if fill := self.ledger.prefetch(Hold(pages, keys_of(text), ANYONE)):
+            self.spoil(fill)
+            self.pulls.append((fill, text))
 
     @precondition(lambda self: self.holds)
     @rule(data=st.data())
@@ -165,16 +253,26 @@ class LedgerMachine(RuleBasedStateMachine):
     def worker_dies(self, owner):
         self.ledger.drop(owner)
         self.holds = {name: held for name, held in self.holds.items() if name[0] != owner}
+        self.filling = {name: held for name, held in self.filling.items() if name[0] != owner}
 
     @invariant()
     def holders_read_their_own_content_and_nothing_else_is_held(self):
         held = [*self.holds.values(), *self.leases.values()]
+        fills = [load.fill for load in self.ledger.host.loads] + [fill for fill, _ in self.pulls]
         for index, (pool, allocator) in enumerate(zip(self.pools, self.ledger.store.allocators, strict=True)):
             for text, pages, *_ in held:
                 assert set(pool.needed_after(len(text))) <= pages[index].keys()
                 assert all(self.memory[index][page] == text[: place + 1] for place, page in pages[index].items())
-            assert allocator.in_use == len({page for _, pages, *_ in held for page in pages[index].values()})
+            holders = [pages for _, pages, *_ in [*held, *self.filling.values()]] + [fill.pages for fill in fills]
+            assert allocator.in_use == len({page for pages in holders for page in pages[index].values()})
         assert self.ledger.leases.keys() == self.leases.keys()
+
+    @invariant()
+    def only_copies_hold_the_hosts_pages(self):
+        for index, allocator in enumerate(self.ledger.store.host):
+            sources = {page for load in self.ledger.host.loads for page in load.sources[index]}
+            targets = {page for save, _ in self.saves if save.pool == index for page in save.targets}
+            assert allocator.in_use == len(sources) + len(targets)
 
 
 TestLedger = LedgerMachine.TestCase
@@ -228,6 +326,38 @@ def test_the_tail_of_the_least_recent_prefix_is_evicted_first():
         ledger.release("a", hold)
     ledger.admit("a", 2, [], 1)
     assert [ledger.store.hit(keys_of(text)) for text in ("xx", "yy")] == [1, 2]
+
+
+def served(ledger, text):
+    assert ledger.admit("a", 0, [], len(text))
+    ledger.publish("a", 0, keys_of(text))
+    for save in ledger.host.begin_saves(PAGES):
+        ledger.host.end_save(save)
+    ledger.release("a", 0)
+
+
+def test_two_sequences_share_one_load_and_the_host_forgets_the_least_recent_tail():
+    ledger = Ledger(PageStore([POOL], [6], host_sizes=[11]), LEASE_SECONDS)
+    for text in "xxxx", "yyyy", "zzzz":
+        served(ledger, text)
+    admissions = [ledger.admit("a", hold, keys_of("xxxx"), 4) for hold in (1, 2)]
+    assert [(each.cached_tokens, each.is_filling) for each in admissions] == [(3, True)] * 2
+    (load,) = ledger.host.loads
+    assert (list(load.fill.pages[0]), ledger.fills.outcome(("a", 2))) == ([0, 1, 2], None)
+    ledger.host.end_load(load)
+    assert ledger.fills.outcome(("a", 2))
+
+
+def test_a_page_that_is_handed_out_again_while_it_is_saved_is_not_kept():
+    ledger = Ledger(PageStore([POOL], [1], host_sizes=[4]), LEASE_SECONDS)
+    for hold, text in enumerate("xyx"):  # the page ends with the content that it began with
+        assert ledger.admit("a", hold, [], 1)
+        ledger.publish("a", hold, keys_of(text))
+        ledger.release("a", hold)
+        if not hold:
+            (save,) = ledger.host.begin_saves(1)
+    ledger.host.end_save(save)
+    assert ledger.store.host[0].cached == 0
 
 
 def test_a_key_depends_on_the_salt_and_on_every_earlier_token():

@@ -1,26 +1,47 @@
 """Real cache processes, with the test in the place of their workers."""
 
+import asyncio
 import ctypes
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from baton_runtime import lifetime
 from baton_runtime.settings.commands import CacheSettings
 from baton_workers.cache.client import CacheClient, CacheError
-from baton_workers.cache.memory import CPU, Geometry, Region
-from baton_workers.cache.messages import Admit, Advance, AwaitRecalls, Claim, Grow, Match, Release, Report, Standing
+from baton_workers.cache.memory import CPU, CPU_NAME, Geometry, Region
+from baton_workers.cache.messages import (
+    Admit,
+    Advance,
+    AwaitRecalls,
+    AwaitWeights,
+    Claim,
+    Describe,
+    EndPrefetch,
+    Filled,
+    Grow,
+    KeptTensor,
+    Match,
+    Prefetch,
+    Release,
+    Report,
+    Standing,
+    WeightsLoaded,
+)
 from baton_workers.cache.pools import Pool
+from baton_workers.cache.transfer import peer
 from testkit.cluster import PATIENCE_SECONDS, wait_until
 
 SECRET = "secret"
 POOLS = Pool("latents", (0, 1), 256, page_rows=1), Pool("keys", (0,), 128, page_rows=1)
-GEOMETRY = Geometry({"model": "one"}, POOLS, pages=(8, 8), devices=[CPU])
-ANOTHER_MODEL = Geometry({"model": "two"}, POOLS, pages=(8, 8), devices=[CPU])
+GEOMETRY = Geometry({"model": "one"}, POOLS, pages=(8, 8), devices=[CPU_NAME])
+ANOTHER_MODEL = Geometry({"model": "two"}, POOLS, pages=(8, 8), devices=[CPU_NAME])
 KEYS = ["a", "ab"]
 
 
@@ -70,15 +91,20 @@ def places(client, pages):
         ]
 
 
-def prefill(client, hold=0):
-    """Lease a prompt of two full pages and a part of one. Page i of pool p is filled with the byte 10 * i + p + 1."""
-    admission = client.call(Admit(hold, KEYS, 3))
+def compute(client, hold=0):
+    """A prompt of two full pages and a part of one. Page i of pool p is filled with the byte 10 * i + p + 1."""
+    admission = client.call(Admit(hold, KEYS, 3, Standing("request", 0)))
     for index, place in enumerate(places(client, admission.pages)):
         for pool, (address, size) in enumerate(place):
             ctypes.memset(address, 10 * index + pool + 1, size)
-    client.tell(Advance(hold, 3, KEYS[admission.cached_tokens :]))
+    return admission
+
+
+def prefill(client, hold=0):
+    leases = client.call(Report())["leases"]
+    client.tell(Advance(hold, 3, KEYS[compute(client, hold).cached_tokens :]))
     ticket = client.lease(hold, "request", "digest")
-    assert client.call(Report())["leases"] == 1
+    assert client.call(Report())["leases"] == leases + 1
     return ticket
 
 
@@ -143,7 +169,7 @@ def test_a_stranger_or_a_mismatched_worker_is_refused_with_the_reason(start):
         cache.join(geometry=ANOTHER_MODEL)
 
 
-@pytest.fixture(params=["mapped", "nixl"])
+@pytest.fixture(params=["mapped", "nixl", "socket"])
 def transport(request):
     if request.param == "nixl":
         pytest.importorskip("nixl")
@@ -190,7 +216,7 @@ def test_pages_under_an_unfinished_read_are_not_handed_to_anyone_else(start):
     source, target = (cache.join() for cache in [frozen, start(transport="nixl")])
     assert target.call(Claim(8, prefill(source, 8), "digest"))  # so that the transport is open
     target.tell(Release(8))
-    target.call(Admit(9, [], 7))
+    target.call(Admit(9, [], 8))
     claim = target.ask(Claim(0, prefill(source), "digest"))
     eventually(lambda: source.call(Report())["leases"] == 0)
     frozen.process.send_signal(signal.SIGSTOP)
@@ -203,6 +229,130 @@ def test_pages_under_an_unfinished_read_are_not_handed_to_anyone_else(start):
     eventually(lambda: (in_use(source), in_use(target)) == (0, 0))
 
 
+def pages_pulled(client):
+    return client.call(Report())["bytes_pulled"] / sum(pool.page_bytes for pool in POOLS)
+
+
+def test_pulls_of_one_prefix_at_the_same_time_copy_it_once(start):
+    source, target = start().join(), start().join()
+    claims = [
+        target.ask(Claim(hold, ticket, "digest")) for hold, ticket in enumerate(prefill(source, n) for n in (0, 1))
+    ]
+    assert all(holds_the_prompt(target, claim.result(PATIENCE_SECONDS)) for claim in claims)
+    assert (pages_pulled(target), in_use(target)) == (4, 4)
+
+
+def test_blocks_travel_as_they_are_published_and_the_claim_copies_only_the_rest(start, transport):
+    cache = start()
+    source, target = cache.join(), start(transport=transport).join()
+    following = target.ask(Prefetch("request", cache.address))
+    compute(source)
+    for count, key in enumerate(KEYS, 1):
+        source.tell(Advance(0, count, [key]))
+        eventually(lambda count=count: pages_pulled(target) == count)
+    assert (in_use(target), target.call(Match(KEYS))) == (0, 2)
+    target.tell(EndPrefetch("request"))
+    following.result(PATIENCE_SECONDS)
+    assert holds_the_prompt(target, target.call(Claim(0, source.lease(0, "request", "digest"), "digest")))
+    assert (pages_pulled(target), in_use(source)) == (3, 0)
+
+
+def test_a_pull_waits_for_room_beyond_its_deadline_and_the_source_stays_full(start):
+    source, target = start().join(), start(transfer_seconds=0.05).join()
+    target.call(Admit(9, [], 7))
+    claim = target.ask(Claim(0, prefill(source), "digest"))
+    with pytest.raises(TimeoutError):
+        claim.result(0.5)
+    assert source.call(Admit(1, [], 6)) is None
+    target.tell(Release(9))
+    assert holds_the_prompt(target, claim.result(PATIENCE_SECONDS))
+
+
+def test_two_full_caches_that_pull_from_each_other_do_not_wait_for_ever(start):
+    caches = [start().join(), start().join()]
+    for client in caches:
+        client.call(Admit(0, [], 7))
+    tickets = [client.lease(0, "request", "digest") for client in reversed(caches)]
+    claims = [client.ask(Claim(1, ticket, "digest")) for client, ticket in zip(caches, tickets, strict=True)]
+    assert None in [claim.result(PATIENCE_SECONDS) for claim in claims]
+
+
+@pytest.mark.parametrize("transport", ["nixl", "socket"])
+def test_a_read_from_a_frozen_cache_ends_at_its_deadline_and_writes_nothing_later(start, transport):
+    if transport == "nixl":
+        pytest.importorskip("nixl")
+    frozen = start()
+    source, target = (cache.join() for cache in [frozen, start(transport=transport, transfer_seconds=2)])
+    assert target.call(Claim(8, prefill(source, 8), "digest"))  # so that the transport is open
+    target.tell(Release(8))
+    target.call(Admit(9, [], 7))
+    claim = target.ask(Claim(0, prefill(source), "digest"))
+    eventually(lambda: source.call(Report())["leases"] == 0)
+    frozen.process.send_signal(signal.SIGSTOP)
+    target.tell(Release(9))
+    assert claim.result(PATIENCE_SECONDS) is None
+    assert in_use(target) == 0
+    ctypes.memset(target.region.address, 0, GEOMETRY.size)
+    frozen.process.send_signal(signal.SIGCONT)
+    with suppress(ConnectionError):  # over TCP, UCX ends a process that answers a reader who has gone
+        eventually(lambda: in_use(source) == 0)
+    assert not any(target.region.buffer[:])
+
+
+def test_memory_that_cannot_be_mapped_is_read_another_way_and_that_is_said_once(start, monkeypatch, caplog):
+    cache = start()
+    source, ours = cache.join(), Region(CPU, GEOMETRY.size)
+    page = compute(source).pages[0].pages[0]
+    monkeypatch.setattr(peer, "MappedTransport", mock.Mock(side_effect=OSError("no peer access")))
+    monkeypatch.setitem(sys.modules, "nixl", None)
+    local = peer.Local(CacheSettings(cluster_secret=SECRET), source.call(Describe()), [ours])
+    for target in range(2):
+        asyncio.run(peer.Peer(cache.address, local).read(GEOMETRY.copies(0, [target], GEOMETRY, [page])))
+    assert set(ours.buffer[: 2 * POOLS[0].page_bytes]) == {1}
+    (said,) = caplog.messages
+    assert "by the socket transport (mapped: no peer access; nixl: " in said
+
+
+def test_a_prefix_that_has_left_the_device_comes_back_from_the_host(start):
+    client = start(host_cache_gb=1e-4).join()
+    compute(client)
+    client.tell(Advance(0, 3, KEYS))
+    eventually(lambda: client.call(Report())["host_pages_cached"] == 2)
+    client.tell(Release(0))
+    assert client.call(Admit(1, [], 8))
+    ctypes.memset(client.region.address, 0, GEOMETRY.size)
+    client.tell(Release(1))
+    assert (client.call(Match(KEYS)), client.call(Match(["another salt's"]))) == (2, 0)
+    admission = client.call(Admit(2, KEYS, 2))
+    assert (admission.cached_tokens, admission.is_filling) == (2, True)
+    eventually(lambda: client.call(Filled([2])) == [True])
+    found = [[set(ctypes.string_at(*place)) for place in pages] for pages in places(client, admission.pages)]
+    assert found == [[{1}, {2}], [{11}, {12}]]
+    assert client.call(Report())["host_bytes_loaded"] == 2 * sum(pool.page_bytes for pool in POOLS)
+
+
+def test_a_host_tier_beyond_the_hosts_memory_is_refused(start):
+    with pytest.raises(CacheError, match="--host-cache-gb 1e\\+06 is more than"):
+        start(host_cache_gb=1e6).join()
+
+
+def test_weights_are_loaded_by_one_worker_or_if_that_one_dies_by_the_next(start):
+    cache, wanted, contents = start(), AwaitWeights("rank 0", CPU_NAME, 100), [[KeptTensor(0, 8, "int8", (8,)), None]]
+    dying, loading, mapping = (cache.join(name) for name in ("dying", "loading", "mapping"))
+    assert dying.call(wanted).tensors is None
+    second = loading.ask(wanted)
+    loading.call(Report())
+    assert not second.done()
+    dying.close()
+    assert second.result(PATIENCE_SECONDS).tensors is None
+    third = mapping.ask(wanted)
+    loading.tell(WeightsLoaded("rank 0", contents))
+    assert (third.result(PATIENCE_SECONDS).tensors, third.result().region_name) == (
+        contents,
+        second.result().region_name,
+    )
+
+
 def test_a_cache_of_another_model_is_not_read(start):
     source, target = start().join(), start().join(geometry=ANOTHER_MODEL)
     assert target.call(Claim(0, prefill(source), "digest")) is None
@@ -212,7 +362,7 @@ def test_a_cache_of_another_model_is_not_read(start):
 @pytest.mark.parametrize("pages", [1, 1000, 66_001])
 def test_the_memory_is_whole_large_pages_of_a_gpu_and_no_pool_reaches_into_the_next(pages):
     pools = Pool("latents", tuple(range(20)), 656, 64), Pool("keys", tuple(range(20)), 132, 64)
-    geometry = Geometry({}, pools, (pages, pages), [0])
+    geometry = Geometry({}, pools, (pages, pages), ["GPU-0"])
     assert geometry.size % 2**21 == 0
     assert (pages + 1) * 20 * 656 * 64 <= geometry.offset(1) <= geometry.size - (pages + 1) * 20 * 132 * 64
 

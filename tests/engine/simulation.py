@@ -54,11 +54,24 @@ def job(prompt, max_tokens=4, **fields):
 class Device:
     """Every pool has room for `pages` times 64 tokens, and a page holds its tokens themselves."""
 
-    def __init__(self, pages, pools=ONE_KIND):
-        sizes = [pool.pages_for(64 * pages) for pool in pools]
+    def __init__(self, pages, pools=ONE_KIND, host_pages=0):
+        sizes, host_sizes = ([pool.pages_for(64 * count) for pool in pools] for count in (pages, host_pages))
         self.now = 0.0  # passes only when a test says so
-        self.pools, self.ledger = pools, Ledger(PageStore(pools, sizes), 1e9, self.clock)
+        self.pools, self.ledger = pools, Ledger(PageStore(pools, sizes, host_sizes), 1e9, self.clock)
         self.memory = [np.full((size, pool.page_tokens), -7, np.int32) for pool, size in zip(pools, sizes, strict=True)]
+        self._host_memory, self.loads = [{} for _ in pools], 0
+
+    def copy(self, succeeds=True):
+        """Make the host tier's saves, and one of its loads."""
+        for save in self.ledger.host.begin_saves(10**6):
+            self._host_memory[save.pool].update(zip(save.targets, self.memory[save.pool][save.sources], strict=True))
+            self.ledger.host.end_save(save)
+        if self.ledger.host.loads:
+            load, self.loads = self.ledger.host.loads.popleft(), self.loads + 1
+            for pool, (targets, sources) in enumerate(zip(load.fill.pages, load.sources, strict=True)):
+                for target, source in zip(targets.values(), sources, strict=True):
+                    self.memory[pool][target] = self._host_memory[pool][source] if succeeds else -7
+            self.ledger.host.end_load(load, None if succeeds else OSError())
 
     def clock(self):
         self.now += 1e-9  # no two readings are the same

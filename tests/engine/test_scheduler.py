@@ -27,7 +27,7 @@ def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_noth
     """Time stands still, so no deadlock is broken by a deadline."""
     monkeypatch.setattr(scheduler, "PAUSE_SECONDS", 0)
     chance = random.Random(seed)
-    device = Device(chance.choice([6, 9, 14]), pools)
+    device = Device(chance.choice([6, 9, 14]), pools, host_pages=30 * (seed % 2))
     workers = [Worker(name, device, chance.choice([3, 50, 200]), chance.randint(1, 5), width) for name in "pqde"]
     stems = [chance.choices(range(VOCABULARY), k=200) for _ in range(3)]
     requests = []
@@ -47,6 +47,8 @@ def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_noth
             requests.append(Client(jobs, chance.choice(workers[:2]), chance.choice(workers[2:])))
         if active:
             disturb(chance.choice(active), chance)
+        if chance.random() < 0.05:
+            device.copy(succeeds=chance.random() < 0.8)
         worker = chance.choice(workers)
         chance.choice([worker.launch, worker.complete])()
     assert all(request.done for request in requests), "deadlock"
@@ -56,6 +58,8 @@ def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_noth
             assert request.scores == [one.prompt[1:].tolist() for one in request.jobs]
     for worker in workers:
         worker.run(2)
+    while device.ledger.host.loads:
+        device.copy()
     assert (device.pages_in_use, device.ledger.holds, device.ledger.leases) == (0, {}, {})
 
 
@@ -68,6 +72,25 @@ def test_the_decode_worker_does_not_compute_an_adopted_prompt():
     decode.run()
     assert (prefill.computed, decode.computed) == ([[64], [64], [22]], [[1], [1]])
     assert request.is_right
+
+
+@pytest.mark.parametrize("pools", [ONE_KIND, WITH_TAILS])
+@pytest.mark.parametrize(("succeeds", "computed"), [(True, 44), (False, 300)])
+def test_steps_go_on_while_a_prefix_comes_back_from_the_host(pools, succeeds, computed):
+    device = Device(9, pools, host_pages=40)
+    worker = Worker("w", device, max_tokens=512)
+    for first in range(4):
+        Client([job([first] * 300, 1)], worker)
+        worker.run(3)
+        device.copy()
+    stream, returning = Client([job([5], 40)], worker), Client([job([0] * 300, 1)], worker)
+    worker.plans.clear()
+    worker.run(10)
+    assert (len(stream.tokens[0]), returning.tokens) == (10, [[]])
+    device.copy(succeeds)
+    worker.run(40)
+    assert returning.done and stream.is_right and returning.is_right
+    assert sum(len(chunk.tokens) for plan in worker.plans for chunk in plan.chunks) == 1 + computed
 
 
 def test_a_full_cache_preempts_the_youngest_and_both_finish():

@@ -24,6 +24,12 @@ def test_workers_that_share_a_device_agree_on_pages_that_fit_beside_all_their_we
     assert 5 * GIB < prefill.pages * POOL.page_bytes < 80 * GIB - 2 * (COSTS.weights + COSTS.step(prefill))
 
 
+def test_weights_that_the_workers_share_count_once():
+    settings = WorkerSettings(cluster_secret="x", workers_per_device=3)
+    planned, _ = plan(settings, replace(COSTS, shared_weights=29 * GIB), 80 * GIB, 1, GPU)
+    assert 20 * GIB < planned.pages * POOL.page_bytes < (80 - 32) * GIB
+
+
 def test_the_default_context_shrinks_to_the_cache():
     assert (sizes().context, sizes(num_pages=10).context) == (160_000, 640)
 
@@ -31,7 +37,7 @@ def test_the_default_context_shrinks_to_the_cache():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"workers_per_device": 3}, "does not fit: 3 x 30.0 GiB of weights"),
+        ({"workers_per_device": 3}, "does not fit: 90.0 GiB of weights"),
         ({"num_pages": 10**6}, "--num-pages 1000000 does not fit"),
         ({"max_model_len": 160_001}, "more than the model's 160000"),
         ({"max_model_len": 641, "num_pages": 10}, "needs 11 pages, and the cache has 10"),

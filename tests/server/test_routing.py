@@ -28,7 +28,7 @@ def prefix(text, **body):
 
 def send(policy, workers, text):
     worker = policy.for_prompt(workers, prefix(text))
-    policy.remember(worker.info.cache.id, worker.info.cache.pages_total, prefix(text))
+    policy.remember(worker.info.cache, prefix(text))
     return worker
 
 

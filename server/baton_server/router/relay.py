@@ -1,10 +1,13 @@
 """One request's way through the workers: which of them gets each leg, until the answer is complete."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+
+import orjson
 
 from baton_protocol.cluster import Fingerprint, Role
 from baton_protocol.errors import ApiError
@@ -22,6 +25,8 @@ from baton_server.router.worker import LegError, Worker
 
 log = logging.getLogger(__name__)
 Pieces = AsyncGenerator[bytes, None]
+
+PREFETCH_BLOCKS = 16  # of a prompt's text, about a thousand tokens: a shorter one is computed in a single step
 
 
 @dataclass
@@ -48,6 +53,7 @@ class Relay:
         self.leg = "context"
         self.worker: Worker | None = None  # that has the current leg
         self.lease: tuple[Worker, str] | None = None  # the worker and cache that may hold the context leg's pages
+        self.chosen_early: Worker | None = None  # for the generation leg
         self.identity: Fingerprint | None = None  # of the model that began the answer
         self.caches: set[str] = set()  # that were given the prompt
         self.may_skip_prefill = True
@@ -104,7 +110,9 @@ class Relay:
                 yield piece
             return
         if self._has_begun:
-            worker = self._take(self.policy.for_decode(await self._candidates("decode")))
+            workers = await self._candidates("decode")
+            early = self.chosen_early
+            worker = self._take(early if early and early in workers else self.policy.for_decode(workers))
         async with aclosing(self._generation_leg(worker)) as pieces:
             async for piece in pieces:
                 yield piece
@@ -135,7 +143,7 @@ class Relay:
         cache = worker.info.cache
         if cache.id not in self.caches:
             self.caches.add(cache.id)
-            self.policy.remember(cache.id, cache.pages_total, self.prefix)
+            self.policy.remember(cache, self.prefix)
         return worker
 
     async def _context_leg(self, worker: Worker) -> None:
@@ -143,11 +151,27 @@ class Relay:
         self.leg, self.lease = "context", (worker, worker.info.cache.id)
         serving = identity(worker.info)
         body = self.legs.context_body(retried=bool(self.retries.failed))
-        async with worker.post(self.path, body, self.headers) as content:
-            await self.legs.take_context(worker, content.iter_any())
+        prefetch = asyncio.create_task(self._prefetch(worker)) if self.prefix.blocks >= PREFETCH_BLOCKS else None
+        try:
+            async with worker.post(self.path, body, self.headers) as content:
+                await self.legs.take_context(worker, content.iter_any())
+        finally:
+            if prefetch:
+                prefetch.cancel()
         self.identity = serving
         self.stopwatch.handed_off()
         self.retries.made_progress()
+
+    async def _prefetch(self, source: Worker) -> None:
+        """Choose the decode worker now, so that its cache can fetch the pages while the prompt is computed."""
+        cache, decoders = source.info.cache, self.pool.ready("decode", "both")
+        if all(worker.info.cache.id == cache.id for worker in decoders):
+            return
+        self.chosen_early = self.policy.for_decode(decoders)
+        if self.chosen_early.info.cache.id != cache.id:
+            body = orjson.dumps({"disagg_request_id": self.legs.disagg_id, "cache": cache.address})
+            with suppress(LegError, ApiError):  # the handoff then copies them all
+                await self.chosen_early.call("/prefetch", body)
 
     async def _generation_leg(self, worker: Worker) -> Pieces:
         self.leg, info, transcript = "generation", worker.info, self.transcript
@@ -157,7 +181,7 @@ class Relay:
             self.identity = identity(info)
             if skips_prefill:
                 self.metrics.prefill_skipped.inc()
-                self.policy.remember(info.cache.id, info.cache.pages_total, self.prefix)
+                self.policy.remember(info.cache, self.prefix)
             if not self.stream:
                 for piece in [piece async for piece in content.iter_any()]:  # a leg that is cut gives nothing
                     yield piece

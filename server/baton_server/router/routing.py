@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import orjson
 
+from baton_protocol.cluster import CacheInfo
 from baton_server.router.worker import Worker
 
 BLOCK_BYTES = 256  # about one page of English
@@ -86,8 +87,8 @@ class RoundRobin:
         """A decode worker that probably holds nearly all of the prompt."""
         return None
 
-    def remember(self, cache_id: str, pages: int, prefix: Prefix) -> None:
-        """Note that a cache of so many pages is getting this prompt."""
+    def remember(self, cache: CacheInfo, prefix: Prefix) -> None:
+        """Note that a cache is getting this prompt."""
 
 
 class PrefixAffinity(RoundRobin):
@@ -128,12 +129,12 @@ class PrefixAffinity(RoundRobin):
         best = min(holders, key=_pressure, default=None)
         return None if best is None or _overloaded(best, workers, HELD_SLACK) else best
 
-    def remember(self, cache_id: str, pages: int, prefix: Prefix) -> None:
-        known = self._caches.setdefault(cache_id, OrderedDict())
-        self._caches.move_to_end(cache_id)
+    def remember(self, cache: CacheInfo, prefix: Prefix) -> None:
+        known = self._caches.setdefault(cache.id, OrderedDict())
+        self._caches.move_to_end(cache.id)
         for key in reversed(prefix.keys):  # the deepest is forgotten first, so what is known is always a prefix
             known[key] = known.pop(key, 0) + 1
-        while len(known) > pages * BLOCKS_PER_PAGE:
+        while len(known) > max(cache.pages_total, cache.host_pages_total) * BLOCKS_PER_PAGE:
             known.popitem(last=False)
         if len(self._caches) > MAX_CACHES:  # a restarted cache has a new id
             self._caches.popitem(last=False)

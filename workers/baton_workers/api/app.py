@@ -16,7 +16,7 @@ from fastapi import FastAPI, Request, Response
 from baton_protocol import chunks
 from baton_protocol.cluster import WorkerInfo
 from baton_protocol.errors import ApiError
-from baton_protocol.handoff import CREATED_HEADER, ReleaseRequest
+from baton_protocol.handoff import CREATED_HEADER, PrefetchRequest, ReleaseRequest
 from baton_runtime import bodies, lifetime, web
 from baton_runtime.errors import StartupError
 from baton_runtime.pieces import in_turns
@@ -45,6 +45,7 @@ class WorkerApp:
             lifespan=self._lifespan,
         )
         app.add_route("/release", self._release, ["POST"])
+        app.add_route("/prefetch", self._prefetch, ["POST"])
         app.add_route("/tokenize", self._convert, ["POST"])
         app.add_route("/detokenize", self._convert, ["POST"])
         app.add_route("/worker_info", self._worker_info, ["GET"])
@@ -71,6 +72,12 @@ class WorkerApp:
 
     async def _release(self, request: Request) -> Response:
         self._engine.release(str(bodies.validate(ReleaseRequest, await bodies.read_json(request)).disagg_request_id))
+        return web.json_response({})
+
+    async def _prefetch(self, request: Request) -> Response:
+        """It lasts until the router hangs up."""
+        wanted = bodies.validate(PrefetchRequest, await bodies.read_json(request))
+        await web.while_connected(request.receive, self._engine.prefetch(str(wanted.disagg_request_id), wanted.cache))
         return web.json_response({})
 
     async def _convert(self, request: Request) -> Response:

@@ -15,7 +15,7 @@ from baton_runtime.channel import decoder, frame, read_frame
 from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.api import engine_metrics
 from baton_workers.cache.client import CacheClient
-from baton_workers.cache.messages import Match, Renew, Report
+from baton_workers.cache.messages import EndPrefetch, Match, Prefetch, Renew, Report
 from baton_workers.engine.interface import Job, Load, Output
 from baton_workers.engine.messages import Abort, Command, EndLeases, Pause, Resume, Submit, Update
 from baton_workers.parallel.ranks import Ready
@@ -117,6 +117,12 @@ class EngineClient:
             if request_id in submission.leasing:
                 submission.fail(ApiError(409, "The request was released."))
         self.send(EndLeases(request_id))  # behind the aborts, so that no lease can be made after it
+
+    async def prefetch(self, request_id: str, cache_address: str) -> None:
+        try:
+            await asyncio.wrap_future(self._cache.ask(Prefetch(request_id, cache_address)))
+        finally:
+            self._cache.tell(EndPrefetch(request_id))
 
     async def cached_tokens(self, prompt: NDArray[np.int32], cache_salt: str) -> int:
         keys = self._blocks.keys(cache_salt, prompt, len(prompt) - 1)

@@ -14,6 +14,9 @@ draft_tokens = Counter("baton:spec_decode_num_draft_tokens", "Drafts that a step
 accepted_tokens = Counter("baton:spec_decode_num_accepted_tokens", "Drafts that were the model's own draw")
 cache_usage = Gauge("baton:kv_cache_usage_perc", "Share of the cache's pages in use, from 0 to 1")
 bytes_pulled = Gauge("baton:handoff_bytes_total", "Bytes that this worker's cache has pulled from other caches")
+host_usage = Gauge("baton:host_cache_usage_perc", "Share of the host tier's pages that hold a prefix, from 0 to 1")
+host_saved = Gauge("baton:host_cache_saved_bytes_total", "Bytes that this worker's cache has copied to host memory")
+host_loaded = Gauge("baton:host_cache_loaded_bytes_total", "Bytes that it has brought back")
 handoff_seconds = Histogram(
     "baton:handoff_seconds",
     "From the first token on the prefill worker to the sequence's first step here",
@@ -35,3 +38,6 @@ def observe_cache(info: CacheInfo) -> None:
     """The cache is another process, so its series are as fresh as the last question put to it."""
     cache_usage.set(info.pages_in_use / info.pages_total)
     bytes_pulled.set(info.bytes_pulled)
+    host_usage.set(info.host_pages_cached / (info.host_pages_total or 1))
+    host_saved.set(info.host_bytes_saved)
+    host_loaded.set(info.host_bytes_loaded)

@@ -1,7 +1,9 @@
 """One pool's reference-counted pages, and the index that finds full ones by their content."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+from baton_workers.cache.pools import NO_PAGE
 
 PageKey = tuple[str, int]  # the key of the page's block, and the page's place in its sequence
 
@@ -11,6 +13,7 @@ class Allocator:
 
     def __init__(self, total: int) -> None:
         self.total = total
+        self.uses = [0] * total  # how often each page has been handed out for new content
         self._references = [0] * total
         self._free = list(reversed(range(total)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
@@ -29,32 +32,33 @@ class Allocator:
     def cached(self) -> int:
         return len(self._cached)
 
-    def match(self, keys: Iterable[PageKey]) -> list[int]:
-        """The pages of the longest indexed prefix of `keys`."""
-        pages = []
-        for key in keys:
-            if key not in self._page_of:
-                break
-            pages.append(self._page_of[key])
-        return pages
+    def find(self, key: PageKey) -> int:
+        return self._page_of.get(key, NO_PAGE)
 
-    def cost(self, matched: Sequence[int], count: int) -> int:
+    def cost(self, found: Sequence[int], count: int) -> int:
         """By how much `acquire` would lower `available`."""
-        return count - sum(self._references[page] > 0 for page in matched)
+        return count - sum(page != NO_PAGE and self._references[page] > 0 for page in found)
 
-    def acquire(self, matched: Sequence[int], count: int) -> list[int]:
-        """Reference the `matched` pages, and add private ones to make `count`. The caller has checked the cost."""
-        for page in matched:
+    def acquire(self, found: Sequence[int], count: int) -> list[int]:
+        """Reference the pages `found`, with private ones for each NO_PAGE and to make `count`. There must be room."""
+        pages = [*found, *[NO_PAGE] * (count - len(found))]
+        for page in found:
             self._cached.pop(page, None)
-        pages = [*matched, *(self._take() for _ in range(count - len(matched)))]
+        fresh = iter(sorted(self._take() for _ in range(pages.count(NO_PAGE))))  # neighbours are copied in one piece
+        pages = [next(fresh) if page == NO_PAGE else page for page in pages]
         for page in pages:
             self._references[page] += 1
         return pages
 
     def publish(self, page: int, key: PageKey) -> None:
-        """Index a full page, which must not be written again. A second copy of the same content stays private."""
+        """Index a page under its final content. A second copy of the same content stays private."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
+
+    def withdraw(self, page: int) -> None:
+        """Take a page that is in use out of the index, if it is there."""
+        if page in self._key_of:
+            del self._page_of[self._key_of.pop(page)]
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # tails are evicted first, since they are useless without their heads
@@ -65,9 +69,17 @@ class Allocator:
                 else:
                     self._free.append(page)
 
+    def clear(self) -> None:
+        """Forget all content. Pages that are in use stay with their holders."""
+        self._free += self._cached
+        for index in (self._cached, self._page_of, self._key_of):
+            index.clear()
+
     def _take(self) -> int:
         if self._free:
-            return self._free.pop()
-        page, _ = self._cached.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
+            page = self._free.pop()
+        else:
+            page, _ = self._cached.popitem(last=False)
+            self.withdraw(page)
+        self.uses[page] += 1
         return page

@@ -8,12 +8,14 @@ def answer(ledger: Ledger, owner: str, request: messages.Request) -> object:
     match request:
         case messages.Admit(hold, keys, tokens, standing, in_line):
             return ledger.admit(owner, hold, keys, tokens, standing, in_line)
+        case messages.Filled(holds):
+            return [ledger.fills.outcome((owner, hold)) for hold in holds]
         case messages.Grow(wanted):
             return ledger.grow(owner, wanted)
         case messages.Match(keys):
             return ledger.store.hit(keys)
         case messages.Adopt(hold, lease, digest):
-            return ledger.adopt(owner, hold, lease, digest)
+            return ledger.lend_lease(owner, hold, lease, digest)
         case messages.Advance(hold, tokens, keys):
             ledger.publish(owner, hold, keys)
             ledger.trim(owner, hold, tokens)

@@ -7,6 +7,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
+from uuid import UUID
 
 from cuda.bindings import driver
 
@@ -19,6 +20,23 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     if status != driver.CUresult.CUDA_SUCCESS:
         raise OSError(f"{function.__name__}: {driver.cuGetErrorString(status)[1].decode()}")
     return results[0] if results else None
+
+
+@functools.cache
+def _uuids() -> list[str]:
+    _call(driver.cuInit, 0)
+    devices = [_call(driver.cuDeviceGet, gpu) for gpu in range(_call(driver.cuDeviceGetCount))]
+    return [f"GPU-{UUID(bytes=bytes(_call(driver.cuDeviceGetUuid, device).bytes))}" for device in devices]
+
+
+def uuid(gpu: int) -> str:
+    return _uuids()[gpu]
+
+
+def number(name: str) -> int:
+    if name not in _uuids():
+        raise OSError(f"this process cannot see {name}: check its CUDA_VISIBLE_DEVICES")
+    return _uuids().index(name)
 
 
 @functools.cache
@@ -39,6 +57,11 @@ def allocate(gpu: int, size: int) -> tuple[int, str]:
     return int(address), ctypes.string_at(handle.getPtr(), HANDLE_BYTES).hex()
 
 
+def allocate_pinned(gpu: int, size: int) -> int:
+    _use(gpu)
+    return int(_call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_PORTABLE))
+
+
 def attach(gpu: int, name: str) -> int:
     _use(gpu)
     handle = driver.CUipcMemHandle()
@@ -53,10 +76,11 @@ def detach(gpu: int, address: int) -> None:
 
 
 def copy(gpu: int, copies: Iterable[tuple[int, int, int]]) -> None:
-    """Copy each (to, from, size). Nothing is still in flight when this returns or raises."""
+    """Copy each (to, from, size), on the thread's own stream, so that copies to and from the host overlap."""
     _use(gpu)
+    stream = driver.CUstream(driver.CU_STREAM_PER_THREAD)
     try:
         for target, source, size in copies:
-            _call(driver.cuMemcpyAsync, target, source, size, 0)
+            _call(driver.cuMemcpyAsync, target, source, size, stream)
     finally:
-        _call(driver.cuCtxSynchronize)
+        _call(driver.cuStreamSynchronize, stream)

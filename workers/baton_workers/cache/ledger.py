@@ -1,7 +1,7 @@
 """Who holds which pages.
 
-Every reference to a page is in exactly one hold, and a hold belongs either to a connected owner or to a lease that
-expires. So there is no state in which pages are held for nobody.
+Every reference to a page belongs to a connected owner's hold, to a lease that expires, or to a fill, whose copy has a
+deadline. So there is no state in which pages are held for nobody.
 
 When pages are short, the earliest turn gets them and the latest gives them up, whichever workers the two are in.
 """
@@ -10,7 +10,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from math import inf
 
+from baton_workers.cache.fills import Fill, Fills
+from baton_workers.cache.host import HostTier
 from baton_workers.cache.line import Line
 from baton_workers.cache.messages import ANYONE, Admission, Hold, Standing
 from baton_workers.cache.pools import PageRun, Pages
@@ -39,6 +42,9 @@ class Ledger:
         self.leases: dict[str, Lease] = {}
         self.expired = 0
         self.recalls = Recalls(clock)
+        self.fills = Fills(store)
+        self.host = HostTier(store, self.fills)
+        self._lent: set[HoldName] = set()  # the holds of other caches, which take no recalls
         self._line = Line(len(store.pools), clock)
         self._lease_seconds, self._clock = lease_seconds, clock
 
@@ -54,18 +60,51 @@ class Ledger:
         keys = keys[: self.store.hit(keys)]
         cached = len(keys) * self.store.block_tokens
         places = [pool.needed_after(tokens if pool.kept is None else cached) for pool in self.store.pools]
-        held = self._take_turn(owner, hold, self.store.demands(keys, places), standing, in_line)
+        demands = self.store.demands(keys, places)
+        held = self._take_turn(owner, hold, demands, standing, in_line)
         if held is None:
             return None
         held.keys, held.stops = keys, stops
-        return Admission([PageRun(run.first, run.pages.copy()) for run in held.pages], cached)
+        self.host.load(held.pages, demands)
+        is_filling = bool(self.fills.wait((owner, hold), held.pages))
+        return Admission([PageRun(run.first, run.pages.copy()) for run in held.pages], cached, is_filling)
 
-    def admit_copy(self, owner: str, hold: int, original: Hold) -> list[int] | None:
-        """Hold pages for a copy of another cache's hold. Says how many lead each pool that need no copying."""
+    def admit_copy(self, owner: str, hold: int, original: Hold) -> Fill | None:
+        """Hold pages for a copy of another cache's hold. The caller ends the fill, which is of those not found here."""
         demands = self.store.demands(original.keys, [run.places for run in original.pages])
-        if self._take_turn(owner, hold, demands, original.standing, in_line=True) is None:
+        held = self._take_turn(owner, hold, demands, original.standing, in_line=True)
+        return self.fills.begin(held.pages, demands, whole=True) if held else None
+
+    def prefetch(self, original: Hold) -> Fill | None:
+        """The same for full blocks that nobody needs yet. They get only spare room, and no hold."""
+        demands = self.store.demands(original.keys, [run.places for run in original.pages])
+        needed = zip(self._with_growth(self.store.costs(demands)), self._line.costs_ahead("", 0, inf), strict=True)
+        if self.recalls.any_starved or not self.store.has_room([ours + theirs for ours, theirs in needed]):
             return None
-        return [len(demand.found) for demand in demands]
+        pages = self.store.acquire(demands)
+        fill = self.fills.begin(pages, demands, whole=False)
+        self.store.release(pages)
+        return fill
+
+    def lend_blocks(self, owner: str, hold: int, request_id: str, first_block: int) -> Hold | None:
+        """Let another cache hold what a request has published from `first_block` on. None if that is nothing."""
+        for name, held in self._recallable().items():
+            if held.standing.request_id == request_id and len(held.keys) > first_block and self.fills.outcome(name):
+                pages = self.store.share(held.pages, range(first_block, len(held.keys)))
+                self._lent.add((owner, hold))
+                self.holds[owner, hold] = Hold(pages, held.keys.copy(), held.standing)
+                return self.holds[owner, hold]
+        return None
+
+    def lend_lease(self, owner: str, hold: int, lease: str, digest: str) -> Hold | None:
+        if held := self.adopt(owner, hold, lease, digest):
+            self._lent.add((owner, hold))
+        return held
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether any pages will come back without another cache's doing."""
+        return bool(len(self.holds) > len(self._lent) or self.leases or self.fills.running)
 
     def grow(self, owner: str, wanted: Sequence[tuple[int, int, int]]) -> list[Pages | None]:
         """Make each (hold, tokens, settled) cover its tokens, and return the new pages, or None for no change."""
@@ -77,6 +116,7 @@ class Ledger:
         first_block = len(held.keys)
         held.keys += keys
         self.store.publish(held.pages, held.keys, first_block)
+        self.host.offer(held.keys, first_block)
 
     def trim(self, owner: str, hold: int, tokens: int) -> None:
         """No step of the hold's sequence will start before so many tokens again."""
@@ -84,13 +124,11 @@ class Ledger:
 
     def release(self, owner: str, hold: int) -> None:
         self._line.leave(owner, hold)
-        self.recalls.forget((owner, hold))
-        if held := self.holds.pop((owner, hold), None):
-            self.store.release(held.pages)
+        if (owner, hold) in self.holds:
+            self._let_go(self._pop((owner, hold)))
 
     def transfer(self, name: HoldName, new_name: HoldName) -> None:
-        self.recalls.forget(name)
-        self.holds[new_name] = self.holds.pop(name)
+        self.holds[new_name] = self._pop(name)
 
     def drop(self, owner: str) -> None:
         self._line.drop(owner)
@@ -101,8 +139,7 @@ class Ledger:
     def lease(self, owner: str, hold: int, name: str, request_id: str, digest: str) -> None:
         """Turn a hold into a lease. Whoever knows its `name` and `digest` can adopt it."""
         deadline = self._clock() + self._lease_seconds
-        self.recalls.forget((owner, hold))
-        self.leases[name] = Lease(self.holds.pop((owner, hold)), (owner, hold), request_id, digest, deadline)
+        self.leases[name] = Lease(self._pop((owner, hold)), (owner, hold), request_id, digest, deadline)
 
     def adopt(self, owner: str, hold: int, lease: str, digest: str) -> Hold | None:
         """Turn a lease into a hold, once, and only for the prompt that it was made from."""
@@ -128,19 +165,35 @@ class Ledger:
         self.expired += self._end_leases(lambda lease: lease.deadline <= now)
         self._line.expire()
 
+    def _pop(self, name: HoldName) -> Hold:
+        self.recalls.forget(name)
+        self.fills.forget(name)
+        self._lent.discard(name)
+        return self.holds.pop(name)
+
+    def _let_go(self, held: Hold) -> None:
+        self.store.release(held.pages)
+        self.host.offer(held.keys)
+
+    def _recallable(self) -> dict[HoldName, Hold]:
+        return {name: held for name, held in self.holds.items() if name not in self._lent and name not in self.recalls}
+
+    def _with_growth(self, costs: list[int]) -> list[int]:
+        """And room for every other sequence to grow by a page or a tail."""
+        others = len(self.holds) - len(self._lent) + len(self.leases)
+        return [cost + others * (pool.tail_pages or 1) for cost, pool in zip(costs, self.store.pools, strict=True)]
+
     def _take_turn(
         self, owner: str, hold: int, demands: list[Demand], standing: Standing, in_line: bool
     ) -> Hold | None:
         """All or nothing, so that no two workers wait on each other with half a prompt each.
 
-        Room is left for every other sequence to grow by a page or a tail, and for those ahead in the line, so that long
-        prompts do not starve.
+        Room is left for those ahead in the line, so that long prompts do not starve.
         """
         costs = self.store.costs(demands)
         if in_line:
             self._line.join(owner, hold, standing.turn, costs)
-        others = len(self.holds) + len(self.leases)
-        needed = [cost + others * (pool.tail_pages or 1) for cost, pool in zip(costs, self.store.pools, strict=True)]
+        needed = self._with_growth(costs)
         if not self.store.has_room(needed):
             self._thin_crowd(standing.request_id, costs)
             return None
@@ -170,10 +223,11 @@ class Ledger:
         pools = zip(costs, self.store.allocators, strict=True)
         if self.recalls.awaited or any(cost > allocator.total * SMALL_SHARE for cost, allocator in pools):
             return
-        counts = Counter(held.standing.request_id for name, held in self.holds.items() if name not in self.recalls)
+        holds = self._recallable()
+        counts = Counter(held.standing.request_id for held in holds.values())
         for crowd, count in counts.most_common(1):
             if newcomer not in counts and count > max(len(self.holds) * CROWD_SHARE, 1):
-                names = [name for name, held in self.holds.items() if held.standing.request_id == crowd]
+                names = [name for name, held in holds.items() if held.standing.request_id == crowd]
                 self.recalls.recall(self._youngest(names))
 
     def _grow(self, name: HoldName, tokens: int, settled: int) -> Pages | None:
@@ -190,7 +244,7 @@ class Ledger:
         """True if its pages are back already, which only a lease's can be. It may be the asker itself."""
         if self.recalls.awaited or asker in self.recalls:
             return False
-        youngest = self._youngest(self.holds)
+        youngest = self._youngest(self._recallable())
         last = max(self.leases.values(), key=lambda lease: lease.hold.standing.turn, default=None)
         if last and last.hold.standing.turn > self.holds[youngest].standing.turn:
             self._end_leases(lambda lease: lease is last)
@@ -199,11 +253,10 @@ class Ledger:
         return False
 
     def _youngest(self, names: Collection[HoldName]) -> HoldName:
-        left = [name for name in names if name not in self.recalls]
-        return max(left, key=lambda name: (self.holds[name].standing.turn, name))
+        return max(names, key=lambda name: (self.holds[name].standing.turn, name))
 
     def _end_leases(self, over: Callable[[Lease], bool]) -> int:
         names = [name for name, lease in self.leases.items() if over(lease)]
         for name in names:
-            self.store.release(self.leases.pop(name).hold.pages)
+            self._let_go(self.leases.pop(name).hold)
         return len(names)

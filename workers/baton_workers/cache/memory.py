@@ -1,13 +1,15 @@
 """Page memory that several processes map: shared memory on the CPU, CUDA IPC on a GPU."""
 
 import ctypes
+import importlib
 import mmap
 import os
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +20,26 @@ from baton_protocol.cluster import Fingerprint
 from baton_workers.cache.pools import Pool, block_tokens
 
 CPU = -1  # in place of a GPU's number
+CPU_NAME = "cpu"  # in place of its UUID
 # A GPU's large page. Memory whose size is no multiple of it is read ten times more slowly through CUDA IPC, once a step
 # touches gigabytes of it.
 LARGE_PAGE = 2 << 20
+
+
+Move = tuple[int, int, int]  # to an address, from another, so many bytes
+
+
+def device_name(number: int) -> str:
+    """Processes with different CUDA_VISIBLE_DEVICES number the GPUs differently, so they exchange UUIDs."""
+    return CPU_NAME if number == CPU else _cuda().uuid(number)
+
+
+def device_number(name: str) -> int:
+    return CPU if name == CPU_NAME else _cuda().number(name)
+
+
+def _cuda() -> Any:
+    return importlib.import_module("baton_workers.cache.cuda")  # its bindings come with the `gpu` extra
 
 
 class Copy(NamedTuple):
@@ -43,7 +62,7 @@ class Geometry(Struct, frozen=True):
     fingerprint: Fingerprint
     pools: tuple[Pool, ...]
     pages: tuple[int, ...]  # in each pool, without that last one
-    devices: list[int]
+    devices: list[str]  # as `device_name` gives them
 
     @property
     def blocks(self) -> int:
@@ -55,6 +74,11 @@ class Geometry(Struct, frozen=True):
     @property
     def size(self) -> int:
         return self.offset(len(self.pools))
+
+    def scaled_to(self, size: int) -> "Geometry":
+        """The same pools in the same proportions, in about so many bytes of host memory."""
+        used = sum(pages * pool.page_bytes for pool, pages in zip(self.pools, self.pages, strict=True))
+        return Geometry(self.fingerprint, self.pools, tuple(pages * size // used for pages in self.pages), [CPU_NAME])
 
     def pool_bytes(self, pool: int) -> int:
         return (self.pages[pool] + 1) * self.pools[pool].page_bytes
@@ -83,7 +107,7 @@ class CacheHandle(Struct, frozen=True):
     machine: str
     geometry: Geometry
     region_names: list[str]
-    region_addresses: list[int]  # in the cache's own process, for NIXL
+    nixl_regions: list[tuple[int, int]]  # each one's address and GPU, as the cache's own process knows them
 
 
 def machine() -> str:
@@ -99,15 +123,13 @@ class Region:
     def __init__(self, device: int, size: int, name: str | None = None) -> None:
         self.device, self.size = device, size
         if device != CPU:
-            from baton_workers.cache import cuda  # its bindings come with the `gpu` extra
-
-            self._cuda = cuda
-            self.address, self.name = (cuda.attach(device, name), name) if name else cuda.allocate(device, size)
+            address, name = (_cuda().attach(device, name), name) if name else _cuda().allocate(device, size)
+            self.address, self.name = int(address), str(name)
             return
         self.name = name or self._create_file()
         with open(self.name, "r+b") as file:
             self.buffer = mmap.mmap(file.fileno(), size)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+        self.address = address_of(self.buffer)
 
     def _create_file(self) -> str:
         if sys.platform == "linux":  # a file with no name vanishes with its last user, even after SIGKILL
@@ -123,16 +145,48 @@ class Region:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 3}
 
-    def copy_from(self, source: "Region", copies: Iterable[Copy]) -> None:
-        moves = ((self.address + copy.target, source.address + copy.source, copy.size) for copy in copies)
+    def copy_from(self, address: int, copies: Iterable[Copy]) -> None:
+        self._move((self.address + copy.target, address + copy.source, copy.size) for copy in copies)
+
+    def copy_to(self, address: int, copies: Iterable[Copy]) -> None:
+        self._move((address + copy.target, self.address + copy.source, copy.size) for copy in copies)
+
+    def _move(self, moves: Iterable[Move]) -> None:
+        """Nothing is still in flight when this returns or raises."""
         if self.device != CPU:
-            self._cuda.copy(self.device, moves)
+            _cuda().copy(self.device, moves)
         else:
             for move in moves:
                 ctypes.memmove(*move)
 
     def detach(self) -> None:
         if self.device != CPU:
-            self._cuda.detach(self.device, self.address)
+            _cuda().detach(self.device, self.address)
         else:
             self.buffer.close()
+
+
+class HostMemory:
+    """Private to its process. If `device` is a GPU it is pinned, so that every GPU copies it at the link's speed."""
+
+    def __init__(self, device: int, size: int) -> None:
+        if device == CPU:
+            self._buffer = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self.address: int = address_of(self._buffer) if device == CPU else _cuda().allocate_pinned(device, size)
+
+
+class Replicas:
+    """A cache's regions, with a thread for each, so that they are written side by side."""
+
+    def __init__(self, regions: list[Region]) -> None:
+        self.regions = regions
+        self._threads = ThreadPoolExecutor(len(regions), "replica")
+
+    def each(self, write: Callable[[int, Region], None]) -> None:
+        """Waits for all, even if one fails."""
+        for future in wait([self._threads.submit(write, *each) for each in enumerate(self.regions)]).done:
+            future.result()
+
+
+def address_of(buffer: bytearray | mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

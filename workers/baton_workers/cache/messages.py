@@ -35,13 +35,27 @@ class Hold(Struct):
 
 class Admission(Struct):
     pages: Pages
-    cached_tokens: int  # that the pages hold already
+    cached_tokens: int  # that need not be computed
+    is_filling: bool = False  # some of those are still on their way, and no step may run before `Filled` says so
 
 
 class Adoption(Struct):
     pages: Pages
     issued: float  # when the lease was made, in wall-clock time
     turn: float  # that the sequence had before the handoff
+
+
+class KeptTensor(Struct, array_like=True):
+    offset: int
+    size: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class WeightsHandle(Struct):
+    region_name: str
+    size: int
+    tensors: list[list[KeptTensor | None]] | None  # in the groups that a model asks for. None: load them yourself
 
 
 class Request(Struct, Generic[R], tag=True, array_like=True):
@@ -66,6 +80,12 @@ class Admit(Request[Admission | None]):
     tokens: int
     standing: Standing = ANYONE
     in_line: bool = True  # if it is refused, room is kept for it, in place of the owner's last such sequence
+
+
+class Filled(Request[list[bool | None]]):
+    """For each hold: True once its pages may be read, and False if their copy has failed."""
+
+    holds: list[int]
 
 
 class Grow(Request[list[Pages | None]]):
@@ -109,6 +129,17 @@ class Claim(Request[Adoption | None]):
     log_id: str = ""
 
 
+class Prefetch(Request[None]):
+    """Copy a request's blocks from another cache as they are published there, until `EndPrefetch`."""
+
+    request_id: str
+    address: str
+
+
+class EndPrefetch(Request[None]):
+    request_id: str
+
+
 class Forfeit(Request[None]):
     """End the lease that was made from this hold."""
 
@@ -145,14 +176,41 @@ class Adopt(Request[Hold | None]):
     digest: str
 
 
+class AwaitBlocks(Request[Hold | None]):
+    """Another cache holds a request's blocks here, from `first_block` on, once it has any. `Release` ends the wait."""
+
+    hold: int
+    request_id: str
+    first_block: int
+
+
 class NixlMetadata(Request[bytes]):
     pass
 
 
-HoldRequest = Admit | Grow | Advance | Release | AwaitRecalls
-LeaseRequest = MakeLease | Claim | Forfeit | Revoke | Renew
-WorkerRequest = Join | HoldRequest | LeaseRequest | Match | Report
-PeerRequest = Describe | Adopt | NixlMetadata
+class Read(Request[bytes]):
+    """Another cache that can neither map these pages nor use NIXL has them sent."""
+
+    pieces: list[tuple[int, int]]  # each an offset and a size
+
+
+class AwaitWeights(Request[WeightsHandle | None]):
+    """Memory for a rank's weights. The answer waits while another worker is loading them."""
+
+    name: str
+    device: str
+    size: int
+
+
+class WeightsLoaded(Request[None]):
+    name: str
+    tensors: list[list[KeptTensor | None]]
+
+
+HoldRequest = Admit | Filled | Grow | Advance | Release | AwaitRecalls
+LeaseRequest = MakeLease | Claim | Prefetch | EndPrefetch | Forfeit | Revoke | Renew
+WorkerRequest = Join | AwaitWeights | WeightsLoaded | HoldRequest | LeaseRequest | Match | Report
+PeerRequest = Describe | Adopt | AwaitBlocks | NixlMetadata | Read
 
 
 class Greeting(Struct):

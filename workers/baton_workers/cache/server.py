@@ -12,7 +12,7 @@ from baton_runtime import lifetime
 from baton_runtime.channel import frame, read_frame
 from baton_runtime.settings.commands import CacheSettings
 from baton_workers.cache.client import CONNECT_SECONDS, CacheError, tune
-from baton_workers.cache.memory import CPU
+from baton_workers.cache.memory import CPU_NAME, Geometry
 from baton_workers.cache.messages import Call, Greeting, Join
 from baton_workers.cache.service import Cache
 
@@ -27,6 +27,7 @@ class CacheServer:
         self._socket = lifetime.bind(settings.host, settings.port)
         self._address = f"{settings.reachable_host}:{self._socket.getsockname()[1]}"
         self._cache: Cache | None = None
+        self._building = asyncio.Lock()
         self._connections: Counter[str] = Counter()  # a worker has one for each rank
         self._calls = msgpack.Decoder(Call)
 
@@ -49,7 +50,7 @@ class CacheServer:
             self._connections[owner] += 1
             try:
                 while True:
-                    self._answer(writer, owner, self._calls.decode(await read_frame(reader)))
+                    await self._answer(writer, owner, self._calls.decode(await read_frame(reader)))
             except (OSError, EOFError):
                 pass
             finally:
@@ -68,11 +69,20 @@ class CacheServer:
         if not self._connections[owner]:
             del self._connections[owner]
             if self._cache:
-                if CPU not in self._cache.handle.geometry.devices:
+                if CPU_NAME not in self._cache.handle.geometry.devices:
                     await asyncio.sleep(GPU_GRACE_SECONDS)
                 self._cache.drop(owner)
 
-    def _answer(self, writer: asyncio.StreamWriter, owner: str, call: Call) -> None:
+    async def _build(self, geometry: Geometry) -> Cache:
+        """On a thread, since eight GPUs' contexts take so long that a launcher would take this process for hung."""
+        async with self._building:
+            if self._cache is None:
+                self._cache = await asyncio.to_thread(Cache, self._settings, self._address, geometry)
+                if self._cache.host_copies:
+                    self._host_copies = asyncio.create_task(self._cache.host_copies.run())
+            return self._cache
+
+    async def _answer(self, writer: asyncio.StreamWriter, owner: str, call: Call) -> None:
         def reply(answer: object, error: str | None = None) -> None:
             if call.number and not writer.is_closing():
                 writer.write(frame((call.number, answer, error)))
@@ -80,17 +90,17 @@ class CacheServer:
         def reply_later(task: asyncio.Task[Any]) -> None:
             if task.cancelled():
                 reply(None)
-            elif task.exception():
-                reply(None, repr(task.exception()))
+            elif error := task.exception():
+                reply(None, str(error) if isinstance(error, CacheError | OSError) else repr(error))
             else:
                 reply(task.result())
 
         try:
-            if self._cache is None:
+            if (cache := self._cache) is None:
                 if not isinstance(call.request, Join):
                     raise CacheError("no worker has joined this cache yet")
-                self._cache = Cache(self._settings, self._address, call.request.wanted)
-            answer = self._cache.answer(owner, call.request)
+                cache = await self._build(call.request.wanted)
+            answer = cache.answer(owner, call.request)
         except (CacheError, OSError) as error:
             reply(None, str(error))
             return

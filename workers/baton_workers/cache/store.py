@@ -11,7 +11,8 @@ class Demand(NamedTuple):
     """What a sequence wants of one pool."""
 
     places: range
-    found: list[int]  # the pages that already hold its leading places
+    keys: list[PageKey]  # of its leading places, as far as they are full
+    found: list[int]  # the device's page for each of those, or NO_PAGE
 
 
 class Extension(NamedTuple):
@@ -29,19 +30,20 @@ class Extension(NamedTuple):
 class PageStore:
     """`keys` are always those of a sequence's leading blocks, and lists go pool by pool."""
 
-    def __init__(self, pools: Sequence[Pool], sizes: Sequence[int]) -> None:
+    def __init__(self, pools: Sequence[Pool], sizes: Sequence[int], host_sizes: Sequence[int] = ()) -> None:
         self.pools = pools
         self.allocators = [Allocator(size) for size in sizes]
+        self.host = [Allocator(size) for size in host_sizes or [0] * len(pools)]
         self.block_tokens = block_tokens(pools)
         self.keeps_tails = any(pool.kept for pool in pools)
 
     def shared(self, keys: Sequence[str]) -> int:
-        """The most blocks that are in every pool that keeps all tokens."""
+        """The most blocks that are in every pool that keeps all tokens, on the device or on the host."""
         blocks = len(keys)
-        for pool, allocator in zip(self.pools, self.allocators, strict=True):
+        for index, pool in enumerate(self.pools):
             if pool.kept is None:
-                found = allocator.match(self._page_keys(pool, keys, pool.needed_after(blocks * self.block_tokens)))
-                blocks = len(found) * pool.page_tokens // self.block_tokens
+                found = self._leading(index, keys, pool.needed_after(blocks * self.block_tokens))
+                blocks = found * pool.page_tokens // self.block_tokens
         return blocks
 
     def hit(self, keys: Sequence[str]) -> int:
@@ -52,10 +54,19 @@ class PageStore:
         return blocks
 
     def demands(self, keys: Sequence[str], places: Sequence[range]) -> list[Demand]:
-        return [
-            Demand(wanted, allocator.match(self._page_keys(pool, keys, wanted)))
-            for pool, allocator, wanted in zip(self.pools, self.allocators, places, strict=True)
-        ]
+        demands = []
+        for pool, allocator, wanted in zip(self.pools, self.allocators, places, strict=True):
+            page_keys = list(self._page_keys(pool, keys, wanted))
+            demands.append(Demand(wanted, page_keys, list(map(allocator.find, page_keys))))
+        return demands
+
+    def page_keys(self, pool: int, keys: Sequence[str], first_block: int) -> Iterator[PageKey]:
+        """For each block from `first_block` on, of its pages that a hit at its end would need."""
+        pages_a_block = self.block_tokens // self.pools[pool].page_tokens
+        for block in range(first_block, len(keys)):
+            needed = self.pools[pool].needed_after((block + 1) * self.block_tokens)
+            for place in range(max(block * pages_a_block, needed.start), needed.stop):
+                yield keys[block], place
 
     def costs(self, demands: Sequence[Demand]) -> list[int]:
         """By how much `acquire` would lower each pool's available pages."""
@@ -74,9 +85,14 @@ class PageStore:
             for allocator, demand in zip(self.allocators, demands, strict=True)
         ]
 
-    def pin(self, pages: Pages) -> Pages:
-        """A second reference to pages that are held."""
-        return self.acquire([Demand(run.places, run.pages) for run in pages])
+    def share(self, pages: Pages, blocks: range) -> Pages:
+        """A second reference to the pages of some blocks of a sequence, in the pools that keep every token."""
+        shared = []
+        for pool, allocator, run in zip(self.pools, self.allocators, pages, strict=True):
+            pages_a_block = 0 if pool.kept else self.block_tokens // pool.page_tokens
+            first, end = blocks.start * pages_a_block, blocks.stop * pages_a_block
+            shared.append(PageRun(first, allocator.acquire(run.pages[first:end], end - first)))
+        return shared
 
     def extensions(self, pages: Pages, tokens: int, settled: int, stops: Sequence[int]) -> list[Extension]:
         """What makes `pages` cover so many tokens, by a step after which `settled` of them are sure to be final.
@@ -111,14 +127,10 @@ class PageStore:
         return added
 
     def publish(self, pages: Pages, keys: Sequence[str], first_block: int) -> None:
-        """Index, for each block from `first_block` on, its pages that a hit at its end would need."""
-        for pool, allocator, run in zip(self.pools, self.allocators, pages, strict=True):
-            pages_a_block = self.block_tokens // pool.page_tokens
-            for block in range(first_block, len(keys)):
-                needed = pool.needed_after((block + 1) * self.block_tokens)
-                for place in range(max(block * pages_a_block, needed.start, run.first), needed.stop):
-                    if (page := run.pages[place - run.first]) != NO_PAGE:
-                        allocator.publish(page, (keys[block], place))
+        for pool, (allocator, run) in enumerate(zip(self.allocators, pages, strict=True)):
+            for key, place in self.page_keys(pool, keys, first_block):
+                if place >= run.first and (page := run.pages[place - run.first]) != NO_PAGE:
+                    allocator.publish(page, (key, place))
 
     def trim(self, pages: Pages, tokens: int) -> None:
         """Let go of the pages that a sequence no longer needs after so many tokens."""
@@ -135,11 +147,20 @@ class PageStore:
             allocator.release(_without_gaps(run.pages) + run.scratch)
 
     def _has_tails(self, keys: Sequence[str], blocks: int) -> bool:
-        for pool, allocator in zip(self.pools, self.allocators, strict=True):
+        for index, pool in enumerate(self.pools):
             places = pool.needed_after(blocks * self.block_tokens)
-            if pool.kept is not None and len(allocator.match(self._page_keys(pool, keys, places))) < len(places):
+            if pool.kept is not None and self._leading(index, keys, places) < len(places):
                 return False
         return True
+
+    def _leading(self, pool: int, keys: Sequence[str], places: range) -> int:
+        """How many of the first `places` are on the device or on the host."""
+        device, host, count = self.allocators[pool], self.host[pool], 0
+        for key in self._page_keys(self.pools[pool], keys, places):
+            if device.find(key) == NO_PAGE and host.find(key) == NO_PAGE:
+                break
+            count += 1
+        return count
 
     def _page_keys(self, pool: Pool, keys: Sequence[str], places: range) -> Iterator[PageKey]:
         """Of the leading `places`, as far as `keys` reach."""

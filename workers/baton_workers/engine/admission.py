@@ -34,6 +34,10 @@ class Admission:
 
     def begin_step(self) -> None:
         self.refusals, self._shorter_than = 0, math.inf
+        if filling := [sequence for sequence in self._seats.running if sequence.is_filling]:
+            for sequence in self._holds.check_fills(filling):
+                self.preempt(sequence)
+                sequence.cached_tokens = None
         self._computing = set()
         if self._seats.queued and self._seats.can_seat_newcomer:
             self._computing = {sequence.digest for sequence in self._seats.running if self._leads(sequence)}

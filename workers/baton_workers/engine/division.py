@@ -52,7 +52,7 @@ class Division:
         """Also notes the seated prompts."""
         rows = []
         for sequence in self._seats.running:
-            if sequence.request.paused:
+            if sequence.request.paused or sequence.is_filling:
                 continue
             if not sequence.decoding:
                 self._prompts[sequence.request].append(sequence)
@@ -92,7 +92,8 @@ class Division:
         prompts = self._prompts[request]
         while prompts and prompts[0].status is not Status.RUNNING:
             del prompts[0]
-        if not prompts and (sequence := self._admission.seat_next(request, in_line=in_line)):
+        sequence = None if prompts else self._admission.seat_next(request, in_line=in_line)
+        if sequence and not sequence.is_filling:
             prompts.append(sequence)
         return prompts[0] if prompts else None
 

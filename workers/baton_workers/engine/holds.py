@@ -33,7 +33,15 @@ class Holds:
         admission = self._cache.call(messages.Admit(sequence.number, keys, sequence.known, standing, in_line))
         if admission is not None:
             self._start(sequence, admission.pages, admission.cached_tokens)
+            sequence.is_filling = admission.is_filling
         return admission is not None
+
+    def check_fills(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Note whose pages have arrived. Returns those whose pages never will."""
+        outcomes = self._cache.call(messages.Filled([sequence.number for sequence in sequences]))
+        for sequence, outcome in zip(sequences, outcomes, strict=True):
+            sequence.is_filling = not outcome
+        return [sequence for sequence, outcome in zip(sequences, outcomes, strict=True) if outcome is False]
 
     def adopt(self, sequence: Sequence, adoption: messages.Adoption) -> None:
         sequence.lease_issued, sequence.cached_tokens = adoption.issued, 0

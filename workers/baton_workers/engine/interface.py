@@ -148,6 +148,9 @@ class Engine(Protocol):
     def release(self, request_id: str) -> None:
         """End a request's hand-off jobs and release its leases."""
 
+    async def prefetch(self, request_id: str, cache_address: str) -> None:
+        """Have a request's pages copied from another cache as they are computed there, until this is cancelled."""
+
     async def cached_tokens(self, prompt: NDArray[np.int32], cache_salt: str) -> int:
         """How much of the prompt this worker's cache holds now."""
 

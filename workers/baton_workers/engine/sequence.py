@@ -52,6 +52,7 @@ class Sequence:
         self.row = -1  # while it is RUNNING
         self.row_is_new = False  # the runner has not been told of it
         self.new_pages: list[Pages] = []  # nor of these
+        self.is_filling = False  # its pages are on their way from host memory or another cache
         self.decoding = False  # the runner has its last token
         self.drafts: list[int] = []  # of the tokens after the known ones
 
@@ -123,7 +124,7 @@ class Sequence:
 
     def forget_pages(self) -> None:
         self.published = self.verified = self.reserved = self.room = 0
-        self.new_pages, self.decoding = [], False
+        self.new_pages, self.decoding, self.is_filling = [], False, False
         if self.scoring:
             self.prompt_logprobs = []
 

@@ -11,6 +11,7 @@ from baton_kernels.layout import CacheKind
 from baton_kernels.spec import Limits
 from baton_kernels.workspace import Workspace
 from baton_workers.cache.pools import Pool
+from baton_workers.models.loading.kept import Keeper
 from baton_workers.parallel.groups import Group, Groups
 
 
@@ -37,6 +38,7 @@ class LoadOptions:
     workspace: Workspace
     decode_backend: str = "auto"
     prefill_backend: str = "auto"
+    keeper: Keeper | None = None  # without one, the weights are the process's own
 
 
 class PagedCache(Protocol):
@@ -109,6 +111,9 @@ class Family(Protocol):
 
     def weight_bytes(self, placement: Placement) -> int:
         """What the fullest rank holds once it has loaded."""
+
+    def shared_bytes(self, placement: Placement) -> int:
+        """The part of that which all the workers of a cache hold together."""
 
     def step_bytes(self, placement: Placement, limits: Limits) -> int:
         """An upper bound on the memory of one step, the workspace included."""

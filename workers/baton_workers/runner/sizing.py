@@ -49,9 +49,10 @@ class Costs:
 
     vocabulary: int
     max_positions: int
-    weights: int
+    weights: int  # of one rank
     pools: Sequence[Pool]
     step: Callable[[Sizes], int]
+    shared_weights: int = 0  # the part of them that all the device's workers hold together
 
 
 def plan(
@@ -77,11 +78,12 @@ def plan(
         return sum(pages * pool.page_bytes for pages, pool in zip(pool_pages(blocks), costs.pools, strict=True))
 
     sharers = ranks * settings.workers_per_device
-    needed = sharers * (costs.weights + _working_bytes(costs, sizes, budget)) + cache_bytes(0)
+    weights = ranks * costs.shared_weights + sharers * (costs.weights - costs.shared_weights)
+    needed = weights + sharers * _working_bytes(costs, sizes, budget) + cache_bytes(0)
     room, block_bytes = int(memory * budget.usable) - needed, cache_bytes(1) - cache_bytes(0)
     if room < block_bytes:
         raise StartupError(
-            f"the model does not fit: {sharers} x {costs.weights / GIB:.1f} GiB of weights take {needed / GIB:.1f} GiB"
+            f"the model does not fit: {weights / GIB:.1f} GiB of weights take {needed / GIB:.1f} GiB"
             f" with their working memory, and the device has {memory / GIB:.1f} GiB;"
             " raise --tensor-parallel-size or lower --max-num-batched-tokens"
         )

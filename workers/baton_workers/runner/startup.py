@@ -24,6 +24,7 @@ from baton_workers.parallel.groups import Groups
 from baton_workers.runner import sizing
 from baton_workers.runner.devices import placement_on, rank_devices, total_memory
 from baton_workers.runner.drafts.choose import choose_drafter
+from baton_workers.runner.mapping import CacheKeeper, map_pools
 from baton_workers.runner.rows import Rows
 from baton_workers.runner.runner import ModelRunner
 from baton_workers.runner.tables import PageTables
@@ -43,7 +44,6 @@ class Rank(NamedTuple):
     cache: CacheClient
     sizes: sizing.Sizes
     geometry: memory.Geometry
-    region: memory.Region  # the runner's tensors do not keep the mapping alive
 
 
 def build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on_lost: Callable[[], object]) -> Rank:
@@ -73,24 +73,24 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     def step_bytes(sizes: sizing.Sizes) -> int:
         return family.step_bytes(placement, limits(sizes))
 
-    costs = sizing.Costs(family.vocab_size, family.max_positions, family.weight_bytes(placement), pools, step_bytes)
+    weights, shared = family.weight_bytes(placement), family.shared_bytes(placement)
+    costs = sizing.Costs(family.vocab_size, family.max_positions, weights, pools, step_bytes, shared)
     sizes, pool_pages = sizing.plan(settings, costs, total_memory(device), max(map(devices.count, devices)), budget)
-    wanted = memory.Geometry(_fingerprint(settings, folder, placement, pools), pools, pool_pages, sorted({*devices}))
+    device_names = sorted(set(map(memory.device_name, devices)))
+    wanted = memory.Geometry(_fingerprint(settings, folder, placement, pools), pools, pool_pages, device_names)
     cache, handle = _join(settings, owner, wanted)
     cache.closed.add_done_callback(lambda _: on_lost())
     geometry = handle.geometry
     sizes = sizing.fit_context(settings, sizes, geometry.blocks, block_tokens(pools))
     sizing.require_tails(sizes, pools, geometry.pages)
-    try:
-        region = memory.Region(own, geometry.size, handle.region_names[geometry.devices.index(own)])
-    except OSError as error:
-        raise StartupError(f"cannot map the pages of the cache at {settings.cache}: {error}") from None
+    pool_memory = map_pools(own, handle)
 
-    workspace = Workspace(device)
-    options = LoadOptions(placement, limits(sizes), workspace, settings.decode_backend, settings.prefill_backend)
+    workspace, backends = Workspace(device), (settings.decode_backend, settings.prefill_backend)
+    keeper = CacheKeeper(cache, own, f"rank {groups.tensor.rank} of {groups.tensor.size}")
+    options = LoadOptions(placement, limits(sizes), workspace, *backends, keeper)
     model = family.load(None if settings.load_format == "dummy" else folder, options)
     workspace.lock()
-    tables = PageTables(pools, _pool_memory(region, geometry), sizes.sequences + 1, sizes.context, sizes.tokens)
+    tables = PageTables(pools, pool_memory, sizes.sequences + 1, sizes.context, sizes.tokens)
     rows = Rows(sizes.sequences, sizes.width, sizes.vocabulary, device)
     drafter = choose_drafter(speculation, model, tables, rows, sizes.context) if speculation else None
     runner = ModelRunner(model, tables, rows, drafter, sizes)
@@ -104,15 +104,7 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
                 prompt_tokens = min(budget.graph_tokens, sizes.tokens)
             runner.capture_graphs(prompt_tokens)
     warm_up(runner, geometry, sizes, prompt_tokens)
-    return Rank(runner, family, placement, model, cache, sizes, geometry, region)
-
-
-def _pool_memory(region: memory.Region, geometry: memory.Geometry) -> list[torch.Tensor]:
-    if region.device == memory.CPU:
-        whole = torch.frombuffer(region.buffer, dtype=torch.uint8)
-    else:
-        whole = torch.as_tensor(region, device=torch.device("cuda", region.device))
-    return [whole[geometry.offset(pool) :][: geometry.pool_bytes(pool)] for pool in range(len(geometry.pools))]
+    return Rank(runner, family, placement, model, cache, sizes, geometry)
 
 
 def _fingerprint(settings: WorkerSettings, folder: Path, placement: Placement, pools: tuple[Pool, ...]) -> Fingerprint:

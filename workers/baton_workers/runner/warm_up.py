@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from baton_workers.cache.memory import CPU, Geometry
+from baton_workers.cache.memory import CPU_NAME, Geometry
 from baton_workers.cache.pools import PageRun
 from baton_workers.engine.interface import SamplingParams
 from baton_workers.engine.sequence import NO_TOKENS
@@ -14,7 +14,7 @@ COUNTS = (2048, 512, 128, 64, 32, 16, 2, 1)  # of tokens, among which the kernel
 
 def warm_up(runner: Runner, geometry: Geometry, sizes: Sizes, captured_tokens: int) -> None:
     """Steps of up to `captured_tokens` run in graphs, which were compiled as they were captured."""
-    if CPU in geometry.devices:
+    if CPU_NAME in geometry.devices:
         _run(runner, geometry, sizes, 0, 1)
         return
     largest = min(sizes.tokens, sizes.context)

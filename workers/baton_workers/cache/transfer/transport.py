@@ -1,37 +1,100 @@
-"""Two ways to read another cache's pages. Each blocks, so each peer has a thread to run them on."""
+"""Three ways to read another cache's pages. Each blocks, so each peer has a thread to run them on."""
 
 import time
-from typing import Protocol
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import Any, Protocol
 
-from baton_workers.cache.memory import CPU, CacheHandle, Copy, Region
+from baton_workers.cache.client import CacheClient
+from baton_workers.cache.memory import CPU, CacheHandle, Copy, Region, Replicas, address_of
+from baton_workers.cache.messages import Read
 
+START_SECONDS = 60.0  # for the peer's agent
 POLL_SECONDS = 0.0005
 IDLE_MICROSECONDS = 10_000  # traffic ends the pause at once
+MESSAGE_BYTES = 16 << 20
 
 
 class Transport(Protocol):
-    def read(self, copies: list[Copy]) -> None:
+    def read(self, copies: list[Copy], deadline: float) -> None:
         """Make the copies in every replica. Once this returns or raises, nothing more will be written."""
 
     def close(self) -> None: ...
 
 
 class MappedTransport:
-    """On one host: attach the peer's memory, and copy."""
+    """On one host: attach the peer's memory, and copy. That waits for no other process, so it needs no deadline."""
 
     def __init__(self, regions: list[Region], peer: CacheHandle) -> None:
-        self._pairs = [
-            (ours, Region(ours.device, peer.geometry.size, peer.region_names[index % len(peer.region_names)]))
-            for index, ours in enumerate(regions)
-        ]
+        self._replicas = Replicas(regions)
+        self._sources: list[Region] = []
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for index, ours in enumerate(regions):
+                name = peer.region_names[index % len(peer.region_names)]
+                self._sources.append(Region(ours.device, peer.geometry.size, name))
+            on_failure.pop_all()
 
-    def read(self, copies: list[Copy]) -> None:
-        for ours, theirs in self._pairs:
-            ours.copy_from(theirs, copies)
+    def read(self, copies: list[Copy], deadline: float) -> None:
+        self._replicas.each(lambda index, ours: ours.copy_from(self._sources[index].address, copies))
 
     def close(self) -> None:
-        for _, theirs in self._pairs:
+        for theirs in self._sources:
             theirs.detach()  # or a dead peer's memory would stay allocated
+
+
+class SocketTransport:
+    """Anywhere, and slowly: the peer sends the bytes over the caches' connection, through both hosts' memory."""
+
+    def __init__(self, regions: list[Region], peer: CacheClient) -> None:
+        self._replicas, self._peer = Replicas(regions), peer
+
+    def read(self, copies: list[Copy], deadline: float) -> None:
+        for batch in _batches(copies):
+            answer = self._peer.ask(Read([(copy.source, copy.size) for copy in batch]))
+            self._write(batch, bytearray(answer.result(deadline - time.monotonic())))
+
+    def close(self) -> None:
+        pass
+
+    def _write(self, batch: list[Copy], data: bytearray) -> None:
+        starts = _starts([copy.size for copy in batch])
+        if len(data) != starts[-1]:
+            raise OSError(f"{len(data)} bytes came in place of {starts[-1]}")
+        copies = [copy._replace(source=start) for copy, start in zip(batch, starts, strict=False)]
+        self._replicas.each(lambda _, ours: ours.copy_from(address_of(data), copies))
+
+
+def read_pieces(region: Region, pieces: list[tuple[int, int]]) -> bytearray:
+    """The answer to a `Read`."""
+    starts = _starts([size for _, size in pieces])
+    if not 0 < starts[-1] <= MESSAGE_BYTES or any(not 0 <= at < at + size <= region.size for at, size in pieces):
+        raise OSError("those bytes are too many, or not in the cache")
+    data = bytearray(starts[-1])
+    region.copy_to(address_of(data), [Copy(start, *piece) for start, piece in zip(starts, pieces, strict=False)])
+    return data
+
+
+def _starts(sizes: list[int]) -> list[int]:
+    """Of pieces that lie one after the other, and then their end."""
+    return list(accumulate(sizes, initial=0))
+
+
+def _batches(copies: list[Copy]) -> Iterator[list[Copy]]:
+    batch, room = [], MESSAGE_BYTES
+    for target, source, size in copies:
+        while size:
+            taken = min(size, room)
+            batch.append(Copy(target, source, taken))
+            target, source, size, room = target + taken, source + taken, size - taken, room - taken
+            if not room:
+                yield batch
+                batch, room = [], MESSAGE_BYTES
+    if batch:
+        yield batch
 
 
 class NixlAgent:
@@ -44,7 +107,7 @@ class NixlAgent:
         try:
             import nixl
         except ImportError as error:
-            raise OSError(f"pages move between hosts by NIXL: install Baton's `nixl` extra ({error})") from None
+            raise OSError(f"NIXL needs Baton's `nixl` extra ({error})") from None
         self.agent, self.regions = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[])), regions
         # The wrapper's own settings give the progress thread no pause, so it would spin on a core for ever.
         config = nixl.nixlAgentConfig()
@@ -57,31 +120,43 @@ class NixlAgent:
 
 
 class NixlTransport:
-    """Between hosts: a NIXL READ."""
+    """Between hosts: a NIXL READ for each replica.
 
-    def __init__(self, local: NixlAgent, peer: CacheHandle, metadata: bytes) -> None:
-        self._local, self._peer = local, peer
-        self._name = local.agent.add_remote_agent(metadata)
+    It has an agent of its own. A read that was given up may still write later, and only its agent's end prevents that.
+    """
 
-    def read(self, copies: list[Copy]) -> None:
-        agent, kind = self._local.agent, self._local.kind
-        for index, ours in enumerate(self._local.regions):
-            replica = index % len(self._peer.region_addresses)
-            address, device = self._peer.region_addresses[replica], max(self._peer.geometry.devices[replica], 0)
-            targets = [(ours.address + copy.target, copy.size, max(ours.device, 0)) for copy in copies]
-            sources = [(address + copy.source, copy.size, device) for copy in copies]
-            transfer = agent.initialize_xfer(
-                "READ", agent.get_xfer_descs(targets, kind), agent.get_xfer_descs(sources, kind), self._name
-            )
-            try:
-                state = agent.transfer(transfer)
-                while state == "PROC":
-                    time.sleep(POLL_SECONDS)
-                    state = agent.check_xfer_state(transfer)
-            finally:
-                transfer.release()
-            if state != "DONE":
-                raise OSError("the NIXL read failed")
+    def __init__(self, regions: list[Region], peer: CacheHandle, metadata: Future[bytes]) -> None:
+        self._local, self._peer = NixlAgent(uuid.uuid4().hex, regions), peer
+        self._name = self._local.agent.add_remote_agent(metadata.result(START_SECONDS))
+
+    def read(self, copies: list[Copy], deadline: float) -> None:
+        try:
+            states = self._transfer(copies, deadline)
+        except Exception as error:  # its traceback would keep the agent alive
+            states = {repr(error)}
+        if states != {"DONE"}:
+            self.close()
+            raise OSError("the NIXL read took too long" if "PROC" in states else f"the NIXL read failed: {states}")
 
     def close(self) -> None:
-        self._local.agent.remove_remote_agent(self._name)
+        self._local.agent.agent = None
+
+    def _transfer(self, copies: list[Copy], deadline: float) -> set[str]:
+        agent, running = self._local.agent, []
+        with ExitStack() as handles:
+            for index, ours in enumerate(self._local.regions):
+                running.append(self._prepare(index, ours, copies))
+                handles.callback(running[-1].release)
+            states = set(map(agent.transfer, running))
+            while "PROC" in states and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+                states = set(map(agent.check_xfer_state, running))
+        return states
+
+    def _prepare(self, index: int, ours: Region, copies: list[Copy]) -> Any:
+        agent, kind = self._local.agent, self._local.kind
+        address, device = self._peer.nixl_regions[index % len(self._peer.nixl_regions)]
+        targets = [(ours.address + copy.target, copy.size, max(ours.device, 0)) for copy in copies]
+        sources = [(address + copy.source, copy.size, max(device, 0)) for copy in copies]
+        descriptions = agent.get_xfer_descs(targets, kind), agent.get_xfer_descs(sources, kind)
+        return agent.initialize_xfer("READ", *descriptions, self._name)

@@ -12,7 +12,7 @@ from baton_workers.models.layers.v4.config import HEAVY, SPARSE, Config
 from baton_workers.models.layers.v4.context import Context
 from baton_workers.models.layers.v4.decoder import Decoder, decoder_tensors
 from baton_workers.models.layers.v4.pools import Pools
-from baton_workers.models.loading.manifest import Entry, require_whole_blocks
+from baton_workers.models.loading.manifest import Entry, require_whole_blocks, shared_bytes
 from baton_workers.models.loading.weights import Naming, open_weights
 from baton_workers.parallel.groups import Groups
 
@@ -46,6 +46,10 @@ class DeepseekV4:
         total = sum(entry.held_bytes(placement, self.config.fp8) for entry in self.manifest(placement.groups).values())
         return total + sum(self.max_positions * rope.dim * 4 for rope in self.ropes)  # the tables of angles
 
+    def shared_bytes(self, placement: Placement) -> int:
+        placement = placement.on_fullest_rank()
+        return shared_bytes(self.manifest(placement.groups).values(), placement, self.config.fp8)
+
     def step_bytes(self, placement: Placement, limits: Limits) -> int:
         config, entries = self.config, limits.context // SPARSE
         attended = config.sliding_window + max(config.index_topk, limits.context // HEAVY)
@@ -65,7 +69,7 @@ class DeepseekV4:
         _require_served(placement)
         if named := {options.decode_backend, options.prefill_backend} - {"auto", "torch"}:
             raise StartupError(f"the back end {min(named)} does not serve DeepSeek-V4")
-        with open_weights(folder, NAMING, self.manifest(placement.groups), self.config.fp8, placement) as weights:
+        with open_weights(folder, NAMING, self.manifest(placement.groups), self.config.fp8, options) as weights:
             return Decoder(Context(self.config, options), weights)
 
 

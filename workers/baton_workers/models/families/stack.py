@@ -14,7 +14,7 @@ from baton_workers.models.layers.attention import attention_token_bytes, ragged_
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context, attention_dtype
 from baton_workers.models.layers.decoder import BlockSpec, Decoder, block_name, decoder_tensors
-from baton_workers.models.loading.manifest import EMBEDDING, Entry, require_whole_blocks
+from baton_workers.models.loading.manifest import EMBEDDING, Entry, require_whole_blocks, shared_bytes
 from baton_workers.models.loading.weights import Naming, Weights, open_weights
 from baton_workers.parallel.groups import Groups
 
@@ -60,6 +60,10 @@ class Stack(ABC):
             total += entries[EMBEDDING].held_values * 2  # the head's copy in float16
         return total
 
+    def shared_bytes(self, placement: Placement) -> int:
+        placement = placement.on_fullest_rank()
+        return shared_bytes(self.manifest(placement.groups).values(), placement, self.config.fp8)
+
     def step_bytes(self, placement: Placement, limits: Limits) -> int:
         indexer_scores = min(limits.logits_bytes, 4 * limits.tokens * limits.context)
         return indexer_scores + self.activation_bytes(placement, limits)
@@ -84,7 +88,7 @@ class Stack(ABC):
     def load(self, folder: Path | None, options: LoadOptions) -> Decoder:
         placement, config = options.placement, self.config
         naming, entries = Naming(self.skipped()), self.manifest(placement.groups)
-        with open_weights(folder, naming, entries, config.fp8, placement) as weights:
+        with open_weights(folder, naming, entries, config.fp8, options) as weights:
             try:
                 spec = self.attention.kernel_spec(placement, options.limits)
                 ctx = Context.choose(spec, self.attention.rope, config.fp8, options)

@@ -140,7 +140,7 @@ class AdaptedAttention(Attention):
         super().__init__(ctx, spec.rope, weights.matrix(f"{prefix}.o_proj.weight"), spec.heads, indexed=True)
         self.kv_heads, self.head_dim, self.width = spec.kv_heads, spec.head_dim, spec.width
         names = [f"{prefix}.{name}_proj" for name in "vkq"]  # a row is then a slice, and so is all that rotates
-        self.inputs = Projections(ctx.dense, {name: weights.matrix(f"{name}.weight") for name in names})
+        self.inputs = Projections(ctx.dense, weights, {name: f"{name}.weight" for name in names})
         self.bias = torch.cat([weights.tensor(f"{name}.bias") for name in names]) if spec.bias else None
         mine = spec.held_heads(ctx.groups.tensor)[0]
         self.in_group = slice(mine.start, mine.stop)  # this rank's heads, among those of any one key head

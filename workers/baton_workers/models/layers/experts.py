@@ -1,18 +1,15 @@
 """A mixture of experts. A rank of the expert group holds whole routed experts, and the shared one is a split MLP."""
 
-from collections.abc import Sequence
-from itertools import chain
-
 import torch
 
 from baton_kernels.batch import Batch
-from baton_kernels.dense.interface import Activations, Experts, Router, Routing, Weight
+from baton_kernels.dense.interface import Activations, Experts, Router, Routing
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context
-from baton_workers.models.layers.mlp import Mlp, MlpSpec, mlp_tensors, read_mlp
+from baton_workers.models.layers.mlp import MlpSpec, keep_stack, mlp_tensors
 from baton_workers.models.loading.fields import Count, CountOrZero, Flag, LayerKinds, Number, per_layer
 from baton_workers.models.loading.manifest import Entries, Entry, share, under
-from baton_workers.models.loading.weights import Weights, stack
+from baton_workers.models.loading.weights import Weights
 from baton_workers.parallel.groups import Groups
 
 # As one more expert of the stack, a shared one needs no launches of its own. But it is then read again for every few
@@ -98,13 +95,13 @@ class MixtureOfExperts:
         self.one_sum = ctx.groups.experts == ctx.groups.tensor  # the same ranks hold the routed and the shared terms
 
         mine = self.group.share(spec.experts)
-        routed = (read_mlp(weights, f"{block}.mlp.experts.{number}") for number in mine)
-        first = next(routed)
-        shared = [read_mlp(weights, f"{block}.{spec.shared.name}")] if spec.shared else []
-        stacked = [mlp for mlp in shared if self.one_sum and spec.width <= WIDEST_STACKED and _alike(mlp, first)]
-        gate_up, down = map(ctx.dense.pack, stack(chain([first], routed, stacked), len(mine) + len(stacked)))
+        routed = [f"{block}.mlp.experts.{number}" for number in mine]
+        shared = [f"{block}.{spec.shared.name}"] if spec.shared else []
+        is_narrow = self.one_sum and spec.width <= WIDEST_STACKED
+        stacked = [mlp for mlp in shared if is_narrow and _form(weights, mlp) == _form(weights, routed[0])]
+        gate_up, down = map(ctx.dense.pack, keep_stack(weights, routed + stacked))
         self.experts = Experts(gate_up, down, mine.start, shared=bool(stacked))
-        self.shared = Mlp(ctx, *shared[0]) if shared and not stacked else None
+        self.shared = spec.shared.load(ctx, weights, block) if spec.shared and not stacked else None
 
     def __call__(self, x: Activations, batch: Batch) -> torch.Tensor:
         addend = self.shared.partial(x) if self.shared and self.one_sum else None
@@ -115,6 +112,6 @@ class MixtureOfExperts:
         return out
 
 
-def _alike(mlp: Sequence[Weight], other: Sequence[Weight]) -> bool:
-    pairs = zip(mlp, other, strict=True)
-    return all(a.values.shape == b.values.shape and a.values.dtype == b.values.dtype for a, b in pairs)
+def _form(weights: Weights, mlp: str) -> tuple[tuple[int, ...], bool]:
+    name = f"{mlp}.down_proj.weight"
+    return weights.entries[name].held_shape, weights.is_fp8(name)

@@ -114,7 +114,7 @@ class LatentAttention(Attention):
             self.index_rope = Rope(ctx.cos_sin, spec.indexer.interleaved)
         inputs["row"] = "kv_a_proj_with_mqa"  # last, because it ends in a partial block
         self.inputs, self.from_latent = (
-            Projections(ctx.dense, {key: weights.matrix(f"{prefix}.{name}.weight") for key, name in names.items()})
+            Projections(ctx.dense, weights, {key: f"{prefix}.{name}.weight" for key, name in names.items()})
             for names in (inputs, from_latent)
         )
         self.q_norm = Norm(weights.tensor(f"{prefix}.q_a_layernorm.weight"), spec.norm_eps) if self.q_rank else None

@@ -10,8 +10,10 @@ from baton_kernels.dense.interface import WEIGHT_BLOCK, Activations, Weight
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context
 from baton_workers.models.loading.manifest import Entries, Entry, share, under
-from baton_workers.models.loading.weights import Weights, join_rows, pad_to_blocks
+from baton_workers.models.loading.weights import Weights, join_rows, pad_to_blocks, stack
 from baton_workers.parallel.groups import Groups
+
+GATE_UP_DOWN = "gate_proj", "up_proj", "down_proj"
 
 
 def mlp_tensors(hidden: int, width: int, parts: tuple[range, ...] | None, routed: bool = False) -> Entries:
@@ -20,12 +22,15 @@ def mlp_tensors(hidden: int, width: int, parts: tuple[range, ...] | None, routed
     yield "down_proj.weight", Entry((hidden, width), "matrix", 1, parts, routed)
 
 
-def read_mlp(
-    weights: Weights, prefix: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-) -> tuple[Weight, Weight]:
+def read_mlp(weights: Weights, prefix: str, names: tuple[str, str, str] = GATE_UP_DOWN) -> tuple[Weight, Weight]:
     """The gate above the up projection, and the down projection."""
-    gate, up, down = (weights.matrix(f"{prefix}.{name}.weight") for name in names)
+    gate, up, down = (weights.read(f"{prefix}.{name}.weight") for name in names)
     return join_rows([pad_to_blocks(gate, 0), pad_to_blocks(up, 0)]), pad_to_blocks(down, 1)
+
+
+def keep_stack(weights: Weights, prefixes: list[str], names: tuple[str, str, str] = GATE_UP_DOWN) -> list[Weight]:
+    """The same two matrices of many experts, each as a stack."""
+    return weights.keep(lambda: stack((read_mlp(weights, prefix, names) for prefix in prefixes), len(prefixes)))
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class MlpSpec:
         return 4 * ceil_div(self.width, groups.tensor.size) * value_bytes
 
     def load(self, ctx: Context, weights: Weights, block: str) -> "Mlp":
-        return Mlp(ctx, *read_mlp(weights, f"{block}.{self.name}"))
+        return Mlp(ctx, *weights.matrices(lambda: read_mlp(weights, f"{block}.{self.name}")))
 
 
 class Mlp:

@@ -2,19 +2,21 @@
 
 import torch
 
-from baton_kernels.dense.interface import Activations, DenseOps, Weight
-from baton_workers.models.loading.weights import join_rows, pad_to_blocks
+from baton_kernels.arithmetic import round_up
+from baton_kernels.dense.interface import WEIGHT_BLOCK, Activations, DenseOps, Weight
+from baton_workers.models.loading.weights import Weights, join_rows, pad_to_blocks
 
 
 class Projections:
     """Several products of one input, computed as one for the fp8 matrices and one for the others."""
 
-    def __init__(self, dense: DenseOps, matrices: dict[str, Weight]) -> None:
+    def __init__(self, dense: DenseOps, weights: Weights, matrices: dict[str, str]) -> None:
+        """`matrices` has each result's matrix, by its name in the checkpoint."""
         self.dense, self.names = dense, list(matrices)
-        fp8 = {name: weight for name, weight in matrices.items() if weight.scales is not None}
-        others = {name: weight for name, weight in matrices.items() if weight.scales is None}
-        self.products = [_product(dense, kind) for kind in (fp8, others) if kind]
-        rows = sum(len(weight.values) for weight in matrices.values())
+        fp8 = {name: matrix for name, matrix in matrices.items() if weights.is_fp8(matrix)}
+        others = {name: matrix for name, matrix in matrices.items() if name not in fp8}
+        self.products = [_product(dense, weights, kind) for kind in (fp8, others) if kind]
+        rows = sum(weights.entries[matrix].held_shape[0] for matrix in matrices.values())
         self.gapless = len(self.products) == 1 and len(self.products[0][0].values) == rows
 
     def __call__(self, x: Activations) -> dict[str, torch.Tensor]:
@@ -35,13 +37,16 @@ class Projections:
         return torch.cat([results[name] for name in self.names], 1)
 
 
-def _product(dense: DenseOps, matrices: dict[str, Weight]) -> tuple[Weight, dict[str, slice]]:
+def _product(dense: DenseOps, weights: Weights, matrices: dict[str, str]) -> tuple[Weight, dict[str, slice]]:
     """The matrices as one, and the columns of its result that are each one's."""
-    last = list(matrices)[-1]
-    parts, columns, start = [], {}, 0
-    for name, weight in matrices.items():
-        part = weight if name == last else pad_to_blocks(weight, 0)
-        parts.append(part)
-        columns[name] = slice(start, start + len(weight.values))
-        start += len(part.values)
-    return dense.pack(join_rows(parts)), columns
+
+    def joined() -> list[Weight]:
+        *earlier, last = map(weights.read, matrices.values())
+        return [join_rows([*(pad_to_blocks(weight, 0) for weight in earlier), last])]
+
+    columns, start = {}, 0
+    for name, matrix in matrices.items():
+        rows = weights.entries[matrix].held_shape[0]
+        columns[name] = slice(start, start + rows)
+        start += round_up(rows, WEIGHT_BLOCK) if weights.is_fp8(matrix) else rows
+    return dense.pack(*weights.matrices(joined)), columns

@@ -49,6 +49,11 @@ class Entry(NamedTuple):
 Entries = Iterator[tuple[str, Entry]]
 
 
+def shared_bytes(entries: Iterable[Entry], placement: Placement, fp8: bool) -> int:
+    """On a CPU only the experts count, since each worker repacks most other weights for itself."""
+    return sum(entry.held_bytes(placement, fp8) for entry in entries if entry.routed or placement.device.type != "cpu")
+
+
 def blocks(size: int) -> int:
     return ceil_div(size, WEIGHT_BLOCK)
 

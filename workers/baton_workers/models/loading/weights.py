@@ -16,8 +16,9 @@ from tqdm import tqdm
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Weight
 from baton_kernels.mixture.interface import FP4_GROUP
 from baton_runtime.errors import StartupError
-from baton_workers.models.interface import Placement
+from baton_workers.models.interface import LoadOptions, Placement
 from baton_workers.models.loading.checkpoint import weight_files
+from baton_workers.models.loading.kept import ALIGNMENT, KeptWeights, Make
 from baton_workers.models.loading.manifest import EMBEDDING, HEAD, Entry, blocks
 
 FP8 = torch.float8_e4m3fn
@@ -77,14 +78,29 @@ class Weights(ABC):
     def __init__(self, entries: dict[str, Entry], fp8: bool, placement: Placement) -> None:
         self.entries, self.fp8, self.device, self.dtype = entries, fp8, placement.device, placement.dtype
         self.on_read: Callable[[int], Any] = lambda values: None
+        self.kept: KeptWeights | None = None
+
+    def tensor(self, name: str) -> torch.Tensor:
+        return self.keep(lambda: [self.read(name)])[0].values
 
     def matrix(self, name: str) -> Weight:
+        return self.matrices(lambda: [self.read(name)])[0]
+
+    def matrices(self, make: Make) -> list[Weight]:
+        """Like `keep`, for those that `DenseOps.pack` gets. A CPU repacks them into memory that cannot be shared."""
+        return list(make()) if self.device.type == "cpu" else self.keep(make)
+
+    def keep(self, make: Make) -> list[Weight]:
+        """The weights that `make` puts together from `read` ones, unless the cache's process has them already."""
+        return self.kept.keep(make) if self.kept else list(make())
+
+    def read(self, name: str) -> Weight:
         entry = self.entries[name]
         self.on_read(entry.held_values)
         return self._read(name, entry, torch.float32 if entry.held_as == "float32" else self.dtype)
 
-    def tensor(self, name: str) -> torch.Tensor:
-        return self.matrix(name).values
+    def is_fp8(self, name: str) -> bool:
+        return self.fp8 and self.entries[name].held_as == "matrix"
 
     @abstractmethod
     def _read(self, name: str, entry: Entry, dtype: torch.dtype) -> Weight: ...
@@ -106,7 +122,7 @@ class DummyWeights(Weights):
             exponent = UE8M0_BIAS + round(math.log2(spread / DUMMY_FP4_SPREAD))
             return Weight(pairs.random_(generator=generator), groups.fill_(exponent))
         scales = None
-        if self.fp8 and entry.held_as == "matrix":
+        if self.is_fp8(name):
             scales = torch.full(tuple(map(blocks, shape)), spread / DUMMY_FP8_SPREAD, device=self.device)
             spread, dtype = DUMMY_FP8_SPREAD, FP8
         values = torch.empty(shape, dtype=dtype, device=self.device)
@@ -139,6 +155,9 @@ class CheckpointWeights(Weights):
         if faults := self._faults():
             more = f" (and {len(faults) - 1} more faults)" if len(faults) > 1 else ""
             raise StartupError(f"the checkpoint in {folder} does not match its config: {faults[0]}{more}")
+
+    def is_fp8(self, name: str) -> bool:
+        return super().is_fp8(name) and self.stored[name].get_dtype() == "F8_E4M3"
 
     def _faults(self) -> list[str]:
         faults = []
@@ -216,16 +235,22 @@ def _fp4_shapes(entry: Entry) -> tuple[tuple[int, int], tuple[int, int]]:
 
 @contextmanager
 def open_weights(
-    folder: Path | None, naming: Naming, entries: dict[str, Entry], fp8: bool, placement: Placement
+    folder: Path | None, naming: Naming, entries: dict[str, Entry], fp8: bool, options: LoadOptions
 ) -> Iterator[Weights]:
     """Random ones without a `folder`. The first rank shows how many have been read."""
     weights: Weights
+    placement = options.placement
     if folder is None:
         weights = DummyWeights(entries, fp8, placement)
     else:
         weights = CheckpointWeights(folder, naming, entries, fp8, placement)
+    if options.keeper:
+        sizes = (entry.held_bytes(placement, weights.is_fp8(name)) for name, entry in entries.items())
+        weights.kept = KeptWeights(options.keeper, sum(size + 2 * ALIGNMENT for size in sizes))
     total, quiet = sum(entry.held_values for entry in entries.values()), placement.groups.tensor.rank > 0
     # The delay keeps a load that is over at once out of the log.
     with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, disable=quiet) as bar:
         weights.on_read = bar.update
         yield weights
+    if weights.kept:
+        weights.kept.finish()

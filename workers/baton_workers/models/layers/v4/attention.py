@@ -43,7 +43,7 @@ class Attention:
         config, dense = ctx.config, ctx.dense
         self.ctx, self.layer, self.ratio, self.eps = ctx, layer, config.ratios[layer], config.rms_norm_eps
         self.cos_sin = ctx.plain_cos_sin if self.ratio == WINDOW_ONLY else ctx.stretched_cos_sin
-        self.inputs = Projections(dense, {name: weights.matrix(f"{prefix}.{name}.weight") for name in ("wq_a", "wkv")})
+        self.inputs = Projections(dense, weights, {name: f"{prefix}.{name}.weight" for name in ("wq_a", "wkv")})
         self.q_norm = weights.tensor(f"{prefix}.q_norm.weight")
         self.q_up = dense.pack(weights.matrix(f"{prefix}.wq_b.weight"))
         self.row_norm = Norm(weights.tensor(f"{prefix}.kv_norm.weight"), self.eps)

@@ -36,7 +36,8 @@ class Compressor:
     def __init__(self, ctx: Context, weights: Weights, owner: str, pools: Compressed, layer: int) -> None:
         self.ctx, self.pools, self.layer = ctx, pools, layer
         prefix, ratio = f"{owner}.compressor", pools.entries.pool.row_tokens
-        self.inputs = ctx.dense.pack(join_rows([weights.matrix(f"{prefix}.{n}.weight") for n in ("wkv", "wgate")]))
+        names = f"{prefix}.wkv.weight", f"{prefix}.wgate.weight"
+        self.inputs = ctx.dense.pack(*weights.matrices(lambda: [join_rows(list(map(weights.read, names)))]))
         norm = Norm(weights.tensor(f"{prefix}.norm.weight"), ctx.config.rms_norm_eps)
         bias = weights.tensor(f"{prefix}.ape")
         self.weights = interface.Compressor(ratio, overlaps(ratio), bias, norm, ctx.stretched_cos_sin)

@@ -7,11 +7,11 @@ import torch
 from baton_kernels.batch import Batch
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Activations, Experts
 from baton_kernels.mixture.interface import Gate
-from baton_workers.models.layers.mlp import read_mlp
+from baton_workers.models.layers.mlp import keep_stack, read_mlp
 from baton_workers.models.layers.v4.config import Config
 from baton_workers.models.layers.v4.context import Context
 from baton_workers.models.loading.manifest import Entries, Entry, share, under
-from baton_workers.models.loading.weights import Weights, stack
+from baton_workers.models.loading.weights import Weights
 from baton_workers.parallel.groups import Groups
 
 GATE_UP_DOWN = ("w1", "w3", "w2")
@@ -54,11 +54,10 @@ class MixtureOfExperts:
             normalise=config.norm_topk_prob,
             scale=config.routed_scaling_factor,
         )
-        shared = read_mlp(weights, f"{prefix}.shared_experts", GATE_UP_DOWN)
+        shared = weights.matrices(lambda: read_mlp(weights, f"{prefix}.shared_experts", GATE_UP_DOWN))
         self.shared_gate_up, self.shared_down = map(ctx.dense.pack, shared)
         mine = ctx.groups.experts.share(config.n_routed_experts)
-        routed = (read_mlp(weights, f"{prefix}.experts.{number}", GATE_UP_DOWN) for number in mine)
-        gate_up, down = stack(routed, len(mine))
+        gate_up, down = keep_stack(weights, [f"{prefix}.experts.{number}" for number in mine], GATE_UP_DOWN)
         self.experts = Experts(gate_up, down, mine.start)
 
     def __call__(self, x: Activations, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:

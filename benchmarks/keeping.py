@@ -1,0 +1,154 @@
+"""What the host tier, the kept weights and the early transfer gain, on a checkpoint of `whole_server build`.
+
+    python -m benchmarks.keeping --model share [--only host,restart] [--json FILE]
+
+Each part starts servers of its own.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Literal, get_args
+
+import torch
+from pydantic import Field
+
+from baton_runtime import flags
+from baton_runtime.settings.base import Settings
+from benchmarks.service.harness import Figures, rounded
+from testkit.client import open_stream
+from testkit.cluster import Cluster, Endpoint
+
+Part = Literal["host", "restart", "gap", "conversations"]
+
+PAGE_TOKENS, SPARE_PAGES = 64, 76
+RUNS = 3
+CONVERSATIONS, TURNS, POOLS = 16, 3, 4  # together they take so many times the device's pool
+QUESTION_TOKENS, ANSWER_TOKENS, CLIENTS = 128, 64, 3
+PINNED_BYTES = 1 << 30
+# A router that tells no decode worker of a prompt before it has been computed.
+LATE_ROUTER = """import runpy, baton_server.router.relay as relay
+relay.PREFETCH_BLOCKS = float("inf")
+runpy.run_module("baton_server.router", run_name="__main__")"""
+
+
+class KeepingSettings(Settings):
+    """Time what is kept."""
+
+    model: Path = Field(description="the checkpoint's folder")
+    only: list[Part] = Field(default=[], description=f"some of {', '.join(get_args(Part))}")
+    tokens: int = Field(default=65536, ge=2048, description="in the long prompts. The pool holds one")
+    host_cache_gb: float = Field(default=8, gt=0, description="must hold four such prompts and more")
+    transport: str = Field(default="auto", description="gap: between the two caches")
+    json_file: Path | None = Field(default=None, alias="json", description="where to write the figures")
+
+
+def arrivals(server: Endpoint, ids: list[int], count: int, on_tenth: Callable[[], None] | None = None) -> list[float]:
+    """Of each token, in milliseconds from the request."""
+    times, start = [], time.perf_counter()
+    with open_stream(server, prompt=ids, max_tokens=count, ignore_eos=True) as events:
+        for event in events:
+            if "error" in event:
+                raise RuntimeError(event["error"])
+            times.append((time.perf_counter() - start) * 1e3)
+            if on_tenth and len(times) == 10:
+                on_tenth()
+    return times
+
+
+def pinned_copy_rate() -> float:
+    """GB a second, from the host to the GPU."""
+    source = torch.empty(PINNED_BYTES, dtype=torch.uint8, pin_memory=True)
+    target, seconds = torch.empty_like(source, device="cuda"), []
+    for _ in range(1 + RUNS):
+        start = time.perf_counter()
+        target.copy_(source)
+        seconds.append(time.perf_counter() - start)
+    return PINNED_BYTES / median(seconds[1:]) / 1e9
+
+
+class Parts:
+    def __init__(self, settings: KeepingSettings) -> None:
+        self.settings, self._random = settings, random.Random(0)
+        self._vocabulary = json.loads((settings.model / "config.json").read_bytes())["vocab_size"]
+        pages = settings.tokens // PAGE_TOKENS + SPARE_PAGES
+        self._flags = ("--model", settings.model, "--num-pages", pages, "--max-num-seqs", 8)
+        self._tier = ("--host-cache-gb", settings.host_cache_gb)
+
+    def prompt(self, tokens: int = 0) -> list[int]:
+        return self._random.choices(range(3, self._vocabulary), k=tokens or self.settings.tokens)
+
+    def host(self, cluster: Cluster) -> Figures:
+        """Each prompt pushes the one before it out of the device."""
+        router, prompts = cluster.serve(*self._flags, *self._tier), [self.prompt() for _ in range(RUNS)]
+        computed, loaded = (median(arrivals(router, ids, 1)[0] for ids in prompts) for _ in range(2))
+        (cache,) = router.info()["caches"]
+        return {
+            "computed_ms": computed,
+            "loaded_ms": loaded,
+            "load_gb_per_second": cache["host_bytes_loaded"] / cache["host_load_seconds"] / 1e9,
+            "pinned_copy_gb_per_second": pinned_copy_rate() if torch.cuda.is_available() else None,
+        }
+
+    def restart(self, cluster: Cluster) -> Figures:
+        """The only decode worker is killed under a stream."""
+        router = cluster.serve(*self._flags)
+        kill = partial(os.kill, router.workers("decode")[0]["pid"], signal.SIGKILL)
+        times = arrivals(router, self.prompt(1024), 1000, on_tenth=kill)
+        return {
+            "pause_seconds": max(later - earlier for earlier, later in pairwise(times)) / 1e3,
+            "streams_resumed": router.metric("baton:resumes_total"),
+            "weights_gb": router.info()["caches"][0]["weight_bytes"] / 1e9,
+        }
+
+    def gap(self, cluster: Cluster) -> Figures:
+        """Between the first two tokens, when prefill and decode each have a cache."""
+        own = (*self._flags, "--transport", self.settings.transport)
+        workers = [cluster.worker(role, *own) for role in ("prefill", "decode")]
+        port, named = cluster.free_port(), [f"--worker={worker.url}" for worker in workers]
+        late = cluster.launch([sys.executable, "-c", LATE_ROUTER, *named, f"--port={port}"], port)
+        figures = {}
+        for name, router in [("early_ms", cluster.router(workers=workers)), ("late_ms", late)]:
+            arrivals(router.wait_ready(workers=2), self.prompt(1024), 2)  # which opens the transport
+            figures[name] = median(b - a for a, b in (arrivals(router, self.prompt(), 2) for _ in range(RUNS)))
+        return figures
+
+    def conversations(self, cluster: Cluster) -> Figures:
+        """Every conversation takes its turn before any has its next. The first turns are not timed."""
+        routers = {"with": cluster.serve(*self._flags, *self._tier), "without": cluster.serve(*self._flags)}
+        return {f"tokens_per_second_{name}": self._converse(router) for name, router in routers.items()}
+
+    def _converse(self, router: Endpoint) -> float:
+        histories = [self.prompt(POOLS * self.settings.tokens // CONVERSATIONS) for _ in range(CONVERSATIONS)]
+        seconds = []
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            for _ in range(TURNS):
+                start = time.perf_counter()
+                list(clients.map(lambda ids: arrivals(router, ids, ANSWER_TOKENS), histories))
+                seconds.append(time.perf_counter() - start)
+                histories = [ids + self.prompt(ANSWER_TOKENS + QUESTION_TOKENS) for ids in histories]
+        return CONVERSATIONS * ANSWER_TOKENS * (TURNS - 1) / sum(seconds[1:])
+
+
+def main() -> None:
+    settings = flags.parse(KeepingSettings, prog="benchmarks.keeping")
+    parts, figures = Parts(settings), {}
+    for name in settings.only or get_args(Part):
+        with Cluster() as cluster:
+            figures[name] = getattr(parts, name)(cluster)
+        print(name, rounded(figures[name]), flush=True)
+        if settings.json_file:
+            settings.json_file.write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    flags.run_main(main)

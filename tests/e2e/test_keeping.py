@@ -1,0 +1,82 @@
+"""What is kept so that it need not be made again: prefixes in host memory, weights, and pages that travel early."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from testkit.checkpoints import greedy, make_checkpoint
+from testkit.cluster import Cluster, wait_until
+from tests.e2e.answers import COUNT, complete, prompt, tokens
+
+EXACT = ("--dtype", "float32", "--kv-cache-dtype", "unquantized", "--max-num-seqs", 4, "--max-num-batched-tokens", 256)
+ON_A_CARD = pytest.param("v32", "cuda", marks=pytest.mark.gpu)
+
+
+def cached_tokens(answer):
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize(("kind", "device"), [("v32", "cpu"), ("v4", "cpu"), ON_A_CARD])
+def test_prefixes_come_back_from_the_host_and_a_killed_worker_finds_its_weights(kind, device, tmp_path):
+    folder = make_checkpoint(kind, tmp_path)
+    prompts = [prompt(520, seed) for seed in range(5)]
+    with Cluster() as cluster:
+        sizes = ("--num-pages", 6 if kind == "v4" else 20, "--host-cache-gb", 0.25)
+        router = cluster.serve("--model", folder, "--device", device, *EXACT, *sizes)
+        first_answers = [tokens(router, ids) for ids in prompts]
+        assert first_answers[0] == greedy(folder, prompts[0], COUNT)
+        for ids, wanted in zip(prompts[:2], first_answers, strict=False):
+            again = complete(router, ids)
+            assert (again["choices"][0]["token_ids"], cached_tokens(again)) == (wanted, 512)
+        assert cached_tokens(complete(router, prompts[2], cache_salt="another tenant")) == 0
+        (cache,) = router.wait_idle()["caches"]
+        assert 0 < cache["host_bytes_loaded"] < cache["host_bytes_saved"]
+        assert cache["pages_total"] < cache["host_pages_cached"] <= cache["host_pages_total"]
+
+        assert router.log().count("mapping the weights") == 1
+        os.kill(router.workers("decode")[0]["pid"], signal.SIGKILL)
+        assert tokens(router, prompts[3]) == first_answers[3]
+        assert router.log().count("mapping the weights") == 2
+        assert router.wait_idle()["caches"][0]["weight_bytes"] == cache["weight_bytes"] > 0
+
+
+def test_a_second_worker_holds_no_second_copy_of_the_experts(tmp_path):
+    folder = make_checkpoint("v32", tmp_path, moe_intermediate_size=32768)
+    with Cluster() as cluster:
+        cache = cluster.cache()
+        flags = ("--model", folder, "--device", "cpu", *EXACT, "--num-pages", 8)
+        first, second = (cluster.worker("both", *flags, cache=cache) for _ in range(2))
+        answers = [tokens(worker.wait_ready(), prompt(60)) for worker in (first, second)]
+        assert answers == [greedy(folder, prompt(60), COUNT)] * 2
+        kept = first.http.get("/worker_info").json()["cache"]["weight_bytes"]
+        maps = [psutil.Process(worker.pid).children()[0].memory_maps() for worker in (first, second)]
+        shared = [sum(each.shared_dirty for each in own if "baton-cache" in each.path) for own in maps]
+        assert min(shared) > kept / 2 > 50e6
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_pages_reach_the_decode_cache_while_the_prompt_is_computed_and_each_travels_once(device, tmp_path):
+    folder = make_checkpoint("v32", tmp_path)
+    ids, page = prompt(3000), 64 * 2 * (32 + 16 + 32) * 4  # two layers of float32 latent, RoPE and indexer values
+    with Cluster() as cluster:
+        router = cluster.router()
+        flags = ("--model", folder, "--device", device, *EXACT, "--num-pages", 128)
+        prefill = cluster.worker("prefill", *flags, router=router)
+        decode = cluster.worker("decode", *flags, *(["--transport=socket"] * (device == "cuda")), router=router)
+        router.wait_ready(workers=2)
+
+        def pages_pulled():
+            return decode.metric("baton:handoff_bytes_total") / page
+
+        complete(router, prompt(3000, seed=1), max_tokens=1)  # which ends in prefill, and so has no handoff
+        wait_until(pages_pulled, "pages to come early")
+        router.wait_idle()
+        early = pages_pulled()
+
+        choices = complete(router, ids, n=8)["choices"]
+        assert [choice["token_ids"] for choice in choices] == [tokens(prefill, ids)] * 8
+        router.wait_idle()
+        assert pages_pulled() - early == 46 + 8
+        assert decode.metric("baton:prefix_cache_queries_total") == 0, "the decode worker computed a prompt"
