@@ -14,7 +14,7 @@ ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 ARG TORCH="torch==2.11.0 --index-url https://download.pytorch.org/whl/cu130"
 RUN pip install ${TORCH}
 
-ARG EXTRAS="[gpu,nixl]"
+ARG EXTRAS="[gpu,nixl,otel]"
 COPY . /tmp/baton
 RUN grep -v '^torch==' /tmp/baton/constraints.txt > /tmp/baton/others.txt \
     && pip install --constraint /tmp/baton/others.txt "/tmp/baton${EXTRAS}" \

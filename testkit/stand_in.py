@@ -68,7 +68,7 @@ class StandIn:
         self.silent = False  # polls get no answer
         self.holds_prompts = False
         handlers = {web.CHAT_PATH: self.generate, web.COMPLETIONS_PATH: self.generate}
-        self.app = web.create_app("stand-in", handlers, key=secret)
+        self.app = web.create_app("stand-in", handlers, keys=[secret])
         self.app.get("/health")(lambda: "ok")
         self.app.get("/worker_info")(self.worker_info)
         self.app.post("/release")(self.release)

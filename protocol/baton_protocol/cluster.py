@@ -41,6 +41,7 @@ class WorkerInfo(BaseModel):
     waiting: int
     max_running: int
     model: str
+    aliases: list[str] = []  # its other names
     max_model_len: int
     backends: dict[str, str]
     fingerprint: Fingerprint

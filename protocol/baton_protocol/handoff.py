@@ -11,6 +11,7 @@ from baton_protocol.openai import MAX_CHOICES, TokenId, TokenIds
 
 HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # never a client's to send
 CREATED_HEADER = "x-baton-created"  # the response's `created`, the same on every leg
+TALLY_HEADER = "x-baton-tally"  # a `Tally`, on the reply to a leg that is not a context leg
 IDS_FIRST = b'{"prompt_token_ids_b64":"'  # how a reply with `ids_first` begins, and a router's generation leg
 LINE_END = b"\n"  # in a reply with `ids_first`, around each of several choices
 
@@ -26,6 +27,15 @@ class PromptDetails(Schema):
 class ContextUsage(Schema):
     prompt_tokens: int = Field(ge=0)
     prompt_tokens_details: PromptDetails = Field(default_factory=PromptDetails)
+
+
+class Tally(Schema):
+    """What a worker knows of a request as its reply begins, so that a router need not parse the reply."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0  # of a whole answer
+    queued_seconds: float | None = None  # until its prompt had a seat. None in a leg that continues another
 
 
 class Echo(Schema):

@@ -4,11 +4,14 @@ import asyncio
 import logging
 import resource
 import socket
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from baton_runtime.errors import StartupError
 
 MAX_FILES = 1 << 20
 RESERVED_FILES = 128  # for health polls, logs, children and the libraries' own
@@ -17,8 +20,9 @@ KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so it is
 TICK_SECONDS = 0.25
 # While others wait to be accepted, a connection may be idle only so long. Those that poll for health come each second.
 CROWDED_IDLE_SECONDS, CROWDED_POLLER_IDLE_SECONDS = 0.5, 5
-POLLED_PATHS = ("/health", "/worker_info")
+POLLED_PATHS = ("/health", "/live", "/worker_info")
 ACCEPTS_A_TURN = 64
+HANDSHAKE_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +38,20 @@ def usable_files() -> int:
         wanted //= 2
     files = MAX_FILES if usual == resource.RLIM_INFINITY else usual
     return max(files - RESERVED_FILES, files // 2)
+
+
+def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | None:
+    if not certfile:
+        if keyfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile")
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certfile, keyfile, password="")  # or an encrypted key would prompt for one
+    except OSError as error:
+        wanted = "a PEM certificate and its unencrypted key"
+        raise StartupError(f"--ssl-certfile and --ssl-keyfile must name {wanted}: {error.strerror}") from None
+    return context
 
 
 class Connection(HttpToolsProtocol):
@@ -91,8 +109,9 @@ class Listener:
         connections: set[Any],
         max_connections: int,
         client_timeout: float,
+        tls: ssl.SSLContext | None,
     ) -> None:
-        self._bound, self._make_connection = bound, make_connection
+        self._bound, self._make_connection, self._tls = bound, make_connection, tls
         self._connections = connections  # each adds and removes itself
         self._max_connections, self._client_timeout = max_connections, client_timeout
         self._opening: set[asyncio.Task[Any]] = set()
@@ -122,7 +141,6 @@ class Listener:
                 connection.transport.abort()
 
     def _accept(self) -> None:
-        loop = asyncio.get_running_loop()
         room = self._max_connections - len(self._connections) - len(self._opening)
         if room <= 0:
             self._pause()
@@ -135,9 +153,16 @@ class Listener:
                 log.warning("cannot accept a connection: %s", error.strerror)
                 self._pause()
                 return
-            opening = asyncio.create_task(loop.connect_accepted_socket(self._make_connection, accepted))
+            opening = asyncio.create_task(self._open(accepted))
             self._opening.add(opening)
             opening.add_done_callback(self._opening.discard)
+
+    async def _open(self, accepted: socket.socket) -> None:
+        timeout = HANDSHAKE_SECONDS if self._tls else None
+        with suppress(OSError):  # a client that does not speak TLS
+            await asyncio.get_running_loop().connect_accepted_socket(
+                self._make_connection, accepted, ssl=self._tls, ssl_handshake_timeout=timeout
+            )
 
     def _pause(self) -> None:
         self._crowded = True

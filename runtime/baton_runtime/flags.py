@@ -1,16 +1,19 @@
-"""Settings from flags and `BATON_*` variables, and back again for a child process."""
+"""Settings from flags, `BATON_*` variables and a file, and back again for a child process."""
 
-import argparse
+import json
 import os
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from baton_runtime import command_line, config_file
+from baton_runtime.command_line import flag, is_list
 from baton_runtime.errors import STARTUP_EXIT_CODE, StartupError
+from baton_runtime.settings.base import KEEPS_COMMAS
 
 # A file that takes start-up errors in place of standard error, so that a launcher can show one for all its children.
 ERROR_FILE_VARIABLE = "_BATON_ERROR_FILE"
@@ -18,43 +21,19 @@ ERROR_FILE_VARIABLE = "_BATON_ERROR_FILE"
 S = TypeVar("S", bound=BaseModel)
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(message)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def variable(name: str) -> str:
     return "BATON_" + name.upper()
-
-
-def _is_list(field: FieldInfo) -> bool:
-    return get_origin(field.annotation) is list
 
 
 def _is_secret(field: FieldInfo) -> bool:
     return not field.repr
 
 
-def _argument(field: FieldInfo) -> dict[str, Any]:
-    text = field.description or ""
-    if field.default and isinstance(field.default, str | int | float):
-        text += f" (default: {field.default})"
-    options: dict[str, Any] = {"help": text.replace("%", "%%")}
-    if field.annotation is bool:
-        options["action"] = argparse.BooleanOptionalAction
-    elif _is_list(field):
-        options["action"] = "append"
-    elif get_origin(field.annotation) is Literal:
-        options["metavar"] = "|".join(map(str, get_args(field.annotation)))
-    return options
-
-
-def _split_commas(texts: str | list[str]) -> list[str]:
-    joined = texts if isinstance(texts, str) else ",".join(texts)
+def _items(given: str | list[str], field: FieldInfo) -> list[str]:
+    """Commas part a list's items, unless they are keys or names. A variable has one of those on each line."""
+    if _is_secret(field) or KEEPS_COMMAS in field.metadata:
+        return list(filter(None, given.splitlines())) if isinstance(given, str) else given
+    joined = given if isinstance(given, str) else ",".join(given)
     return [item.strip() for item in joined.split(",") if item.strip()]
 
 
@@ -73,23 +52,22 @@ def _explain(error: ValidationError, fields: Mapping[str, FieldInfo], sources: M
 
 
 def parse(kind: type[S], argv: Sequence[str] | None = None, prog: str | None = None) -> S:
-    """A flag wins over its variable, and an empty variable is unset. A list is repeated or has commas."""
-    epilog = "Each --some-flag is also read from the variable BATON_SOME_FLAG."
-    parser = Parser(prog=prog, description=kind.__doc__, epilog=epilog, allow_abbrev=False)
-    fields = {field.alias or name: field for name, field in kind.model_fields.items()}
-    for name, field in fields.items():
-        parser.add_argument(flag(name), **_argument(field))
-    arguments = vars(parser.parse_args(argv))
+    """A flag wins over its variable, and that over the file of `--config`. An empty variable is unset."""
+    fields, arguments = command_line.fields_of(kind), command_line.read(kind, argv, prog)
+    saved = config_file.read(arguments[command_line.CONFIG], fields) if command_line.CONFIG in arguments else {}
 
-    values, sources = {}, {}
+    values: dict[str, Any] = {}
+    sources = {}
     for name, field in fields.items():
-        if arguments[name] is not None:
+        if name in arguments:
             value, sources[name] = arguments[name], flag(name)
         elif os.environ.get(variable(name)):
             value, sources[name] = os.environ[variable(name)], variable(name)
+        elif name in saved:
+            value, sources[name] = saved[name]
         else:
             continue
-        values[name] = _split_commas(value) if _is_list(field) else value
+        values[name] = _items(value, field) if is_list(field) else value
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -107,6 +85,8 @@ def to_argv(settings: BaseModel) -> list[str]:
             argv.append(flag(name) if value else flag(f"no_{name}"))
         elif isinstance(value, list):
             argv += [f"{flag(name)}={item}" for item in value]
+        elif isinstance(value, dict):
+            argv.append(f"{flag(name)}={json.dumps(value)}")
         else:
             argv.append(f"{flag(name)}={value}")
     return argv
@@ -117,8 +97,8 @@ def to_env(settings: BaseModel) -> dict[str, str]:
     env = dict(os.environ)
     for name, field in type(settings).model_fields.items():
         env.pop(variable(name), None)
-        if _is_secret(field) and getattr(settings, name) is not None:
-            env[variable(name)] = getattr(settings, name)
+        if _is_secret(field) and (value := getattr(settings, name)):
+            env[variable(name)] = "\n".join(value) if is_list(field) else value
     return env
 
 

@@ -8,6 +8,7 @@ import re
 import secrets
 import signal
 import socket
+import ssl
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing
@@ -18,13 +19,14 @@ from typing import Any, TypeVar
 import orjson
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from opentelemetry import propagate, trace
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton_protocol.errors import ApiError
-from baton_runtime import logs
+from baton_runtime import logs, tracing
 from baton_runtime.connections import KEEP_ALIVE_SECONDS, Connection, Listener, usable_files
 from baton_runtime.errors import StartupError
 
@@ -53,11 +55,11 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(orjson.dumps(body), status, headers, media_type="application/json")
 
 
-def check_key(headers: Headers, key: str) -> None:
+def check_key(headers: Headers, keys: Collection[str]) -> None:
     """OpenAI's clients send it as a bearer, and Anthropic's as `x-api-key`."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     offered = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    if not any(hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) for given in offered):
+    if not any(hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) for given in offered for key in keys):
         raise ApiError(401, "The key is missing or wrong. Send it as a bearer or as x-api-key.", code="invalid_api_key")
 
 
@@ -70,7 +72,7 @@ class _Gate:
 
     app: ASGIApp
     handlers: Mapping[str, Handler]
-    key: str | None
+    keys: Collection[str]
     public: Collection[str]
     error_body: ErrorBody
     traffic: Traffic
@@ -82,7 +84,24 @@ class _Gate:
         given = headers.get("x-request-id", "")
         request_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(12)
         logs.request_id.set(request_id)
-        arrived, status = time.monotonic(), 0
+        if scope["method"] != "POST" or scope["path"] not in self.handlers:
+            await self._serve(scope, receive, send, headers, None)
+            return
+        arrived, path, figures = time.monotonic(), scope["path"], dict[str, int]()
+        logs.request_figures.set(figures)
+        with tracing.tracer.start_as_current_span(path, propagate.extract(headers), trace.SpanKind.SERVER) as span:
+            self.traffic.active += 1
+            status = 500  # if it fails after its status has gone out
+            try:
+                status = await self._serve(scope, receive, send, headers, self.handlers[path])
+            finally:
+                self.traffic.active -= 1
+                span.set_attributes({"request_id": request_id, "http.response.status_code": status, **figures})
+                _log_request(path, status, time.monotonic() - arrived, figures)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, headers: Headers, work: Handler | None) -> int:
+        """Returns the status."""
+        status, request_id = 0, logs.request_id.get()
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -91,14 +110,12 @@ class _Gate:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
-        is_work = scope["method"] == "POST" and scope["path"] in self.handlers
-        self.traffic.active += is_work
         try:
-            if self.key is not None and scope["path"] not in self.public:
-                check_key(headers, self.key)
-            if is_work and self.traffic.draining:
+            if self.keys and scope["path"] not in self.public:
+                check_key(headers, self.keys)
+            if work and self.traffic.draining:
                 raise ApiError(503, "The server is shutting down.", code="draining")
-            respond = await self.handlers[scope["path"]](Request(scope, receive)) if is_work else self.app
+            respond = await work(Request(scope, receive)) if work else self.app
             await respond(scope, receive, send_with_id)
         except ClientDisconnect:
             status = _CLIENT_LEFT
@@ -110,22 +127,25 @@ class _Gate:
                 error = ApiError(500, "The server failed. Its log has the cause, under this request's id.")
             refuse = json_response(self.error_body(scope["path"], error), error.status, error.headers)
             await refuse(scope, receive, send_with_id)
-        finally:
-            self.traffic.active -= is_work
-            if is_work:
-                log.info("%.80r %d in %.3f s", scope["path"], status, time.monotonic() - arrived)
+        return status
+
+
+def _log_request(path: str, status: int, seconds: float, figures: dict[str, int]) -> None:
+    counts = "".join(f", {count} {name.replace('_', ' ')}" for name, count in figures.items())
+    fields = {"path": path, "status": status, "seconds": round(seconds, 3), **figures}
+    log.info("%r %d in %.3f s%s", path, status, seconds, counts, extra={"fields": fields})
 
 
 def create_app(
     title: str,
     handlers: Mapping[str, Handler],
     *,
-    key: str | None,
+    keys: Collection[str],
     public: Collection[str] = ("/health",),
     error_body: ErrorBody = lambda _, error: error.body,
     **options: Any,
 ) -> FastAPI:
-    """An app whose routes raise `ApiError`, find their id in `logs.request_id`, and need `key` unless `public`.
+    """An app whose routes raise `ApiError`, find their id in `logs.request_id`, and need one of `keys` unless `public`.
 
     `handlers` has the POST routes that are its work: they are logged, and a draining server finishes them.
     """
@@ -138,7 +158,7 @@ def create_app(
     app = FastAPI(title=title, redoc_url=None, exception_handlers={HTTPException: no_such_route}, **options)
     app.state.traffic = Traffic()
     app.add_middleware(
-        _Gate, handlers=handlers, key=key, public=public, error_body=error_body, traffic=app.state.traffic
+        _Gate, handlers=handlers, keys=keys, public=public, error_body=error_body, traffic=app.state.traffic
     )
     return app
 
@@ -170,8 +190,14 @@ class Stream(Response):
     `pieces` is cancelled as soon as the client leaves, and is always closed: take resources inside it.
     """
 
-    def __init__(self, pieces: AsyncGenerator[bytes, None], media_type: str = EVENT_STREAM) -> None:
-        self.pieces, self.media_type, self.background = pieces, media_type, None
+    def __init__(
+        self,
+        pieces: AsyncGenerator[bytes, None],
+        media_type: str = EVENT_STREAM,
+        late_headers: Callable[[], dict[str, str]] = dict,
+    ) -> None:
+        """`late_headers` is asked once there is a first piece."""
+        self.pieces, self.media_type, self.background, self._late_headers = pieces, media_type, None, late_headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self.pieces):
@@ -183,6 +209,7 @@ class Stream(Response):
             (b"content-type", str(self.media_type).encode()),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
+            *((name.encode(), value.encode()) for name, value in self._late_headers().items()),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
 
@@ -234,6 +261,7 @@ def run(
     *,
     max_connections: int | None = None,
     client_timeout: float = math.inf,
+    tls: ssl.SSLContext | None = None,
 ) -> None:
     """Serve on a socket from `lifetime.bind` until SIGINT, or until SIGTERM and the end of the running requests.
 
@@ -254,6 +282,6 @@ def run(
         timeout_graceful_shutdown=1,
     )
     server = _DrainingServer(config, app.state.traffic, drain_seconds)
-    connections = server.server_state.connections
-    server.listener = Listener(bound, server.connect, connections, max_connections or usable_files(), client_timeout)
+    connections, most = server.server_state.connections, max_connections or usable_files()
+    server.listener = Listener(bound, server.connect, connections, most, client_timeout, tls)
     server.run(sockets=[])  # the listener accepts in uvicorn's place

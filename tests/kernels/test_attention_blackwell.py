@@ -4,6 +4,7 @@ Only the native kernels are replaced, by the arithmetic that FlashInfer document
 """
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -72,6 +73,14 @@ def test_the_ragged_call_passes_the_checks_and_means_attention(kind):
     q, k, v = (torch.randn(rows, 2, width).bfloat16() for rows, width in ((8, 192), (25, 192), (25, 128)))
     out, want = build(trtllm.TrtllmRagged, spec)(q, k, v, batch), build(TorchRagged, spec)(q.float(), k, v, batch)
     assert (out - want).norm() < ERRORS[kind] * want.norm()
+
+
+@pytest.mark.parametrize("backend", [trtllm.TrtllmSparse, trtllm.TrtllmRagged])
+def test_without_nvcc_or_the_internet_they_decline_at_start(backend, monkeypatch):
+    failure = mock.Mock(side_effect=AssertionError("Failed to get checksums.txt"))
+    monkeypatch.setattr(flashinfer.prefill, "get_trtllm_gen_fmha_module", failure)
+    with pytest.raises(UnsupportedError, match=r"needs nvcc .* checksums"):
+        build(backend, make_spec("cpu", kind="unquantized"))
 
 
 @pytest.mark.parametrize(("shape", "named"), [({}, "not fp8$"), ({"kind": "fp8-plain", "heads": 96}, "not 96")])

@@ -42,7 +42,7 @@ class Bench(ExitStack):
     def _router(self, urls, settings):
         settings = RouterSettings(cluster_secret=SECRET, worker=urls, **settings)
         bound = lifetime.bind(HOST, 0)
-        router = Endpoint(bound.getsockname()[1], settings.api_key)
+        router = Endpoint(bound.getsockname()[1], *settings.api_key[:1])
         app = create_router(settings, FileBudget.of(connections.usable_files()))
         router.stop = self._serve(app, bound, client_timeout=settings.client_timeout)
         self.callback(router.http.close)

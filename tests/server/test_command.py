@@ -65,7 +65,8 @@ def test_a_flag_wins_over_its_variable(monkeypatch):
     for name, value in {"PORT": "1", "DECODE": "3", "CORS_ORIGIN": "a, b", "API_KEY": ""}.items():
         monkeypatch.setenv(f"BATON_{name}", value)
     settings = flags.parse(ServeSettings, ["--port", "2"])
-    assert (settings.port, settings.decode, settings.cors_origin, settings.api_key) == (2, 3, ["a", "b"], None)
+    assert (settings.port, settings.decode, settings.cors_origin) == (2, 3, ["a", "b"])
+    assert not settings.api_key
 
 
 def test_a_child_reads_back_its_settings_and_its_command_line_has_no_secret(monkeypatch):

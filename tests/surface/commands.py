@@ -29,6 +29,8 @@ COMMANDS = {
 }
 # Some flags are only valid beside others.
 BASE_VARIABLES = {"BATON_CLUSTER_SECRET": "secret", "BATON_ENDPOINT": "completions", "BATON_PLOT": "plot.png"}
+# Defaults that are written differently now, and mean what they did wherever the release could start.
+SAME_DEFAULTS = {("--kv-cache-dtype", "auto"): "fp8", ("--api-key", "[]"): None, ("--served-model-name", "[]"): None}
 SAMPLES = ("0", "7", "0.5", "1,2", "name.svg", "http://host:1")
 
 
@@ -52,7 +54,7 @@ def command_facts():
     facts = Facts()
     for command, kind in COMMANDS.items():
         usage = subprocess.check_output([sys.executable, "-m", "baton_server", command, "--help"], text=True)
-        for flag in re.findall(r"\[(--[\w-]+)", usage):
+        for flag in re.findall(r"^  (--[\w-]+)", usage, re.MULTILINE):
             facts[f"{command} {flag}"].add("in the help")
         for name, field in kind.model_fields.items():
             spelled = field.alias or name
@@ -61,7 +63,7 @@ def command_facts():
             if field.default_factory:
                 known.add("has a default")
             elif not field.is_required():
-                known.add(f"default {field.default}")
+                known.add(f"default {SAME_DEFAULTS.get((flag, str(field.default)), field.default)}")
             for text, argument in _spellings(flag, field):
                 if from_flag := _parsed(kind, [argument]):
                     known.add(f"takes {text}")

@@ -39,19 +39,19 @@ def main() -> None:
     settings = flags.parse(WorkerSettings)
     front_end: Channel[Assignment] = Channel(socket.socket(fileno=sys.stdin.fileno()), Assignment)
     assignment = front_end.receive()
-    logs.setup(f"{settings.role}.{assignment.rank}")
+    logs.setup(f"{settings.role}.{assignment.rank}", settings)
     watcher = threading.Thread(target=_end_with, args=(front_end,), daemon=True)
     watcher.start()
     try:
         groups = connect(assignment, use_device(settings, assignment.rank))
-        folder = checkpoint.fetch(settings.model, weights=settings.load_format != "dummy")
+        folder = checkpoint.fetch(settings, checkpoint.SMALL_FILES)
         rank = startup.build(settings, folder, groups, assignment.owner, lambda: lifetime.die("the cache has gone"))
     except StartupError as error:
         front_end.send(Refused(str(error)))
         watcher.join()  # leaving first would make the other ranks fail with errors of their own
         return
     gc.freeze()  # or a full collection would walk torch's objects in the middle of a step
-    front_end.send(_describe(rank, folder))
+    front_end.send(_describe(rank))
     channels = lockstep.step_channels(assignment)
     try:
         if assignment.job_socket is None:
@@ -70,9 +70,8 @@ def _end_with(front_end: Channel[Assignment]) -> None:
     os._exit(0)
 
 
-def _describe(rank: startup.Rank, folder: Path) -> Ready:
+def _describe(rank: startup.Rank) -> Ready:
     return Ready(
-        folder=str(folder),
         vocab_size=rank.sizes.vocabulary,
         context=rank.sizes.context,
         sequences=rank.sizes.sequences,

@@ -1,16 +1,19 @@
 """`baton worker`: a front end for HTTP and text, which starts a process for each rank of the model."""
 
 import os
+import sysconfig
 import time
-from pathlib import Path
 
-from baton_runtime import flags, lifetime, logs
+from baton_runtime import flags, lifetime, logs, tracing
+from baton_runtime.errors import StartupError
 from baton_runtime.settings.commands import CacheSettings, WorkerSettings
 from baton_workers.api.app import serve
 from baton_workers.api.engine_client import EngineClient
 from baton_workers.cache.client import CacheClient
 from baton_workers.cache.messages import Report
+from baton_workers.models.loading import checkpoint
 from baton_workers.parallel import ranks
+from baton_workers.text.model_text import ModelText
 
 # Workers share a laptop's cores. With OpenMP's default, a thread that waits spins away the time slice of the thread
 # that it waits for, and everything runs many times slower. This many spins still bridge the gap between two products.
@@ -26,15 +29,30 @@ def start_own_cache(settings: WorkerSettings) -> WorkerSettings:
     return settings.model_copy(update={"cache": f"{lifetime.local_host(settings.host)}:{port}"})
 
 
+def read_text(settings: WorkerSettings) -> ModelText:
+    folder = checkpoint.fetch(settings, checkpoint.SMALL_FILES)
+    path = folder / "config.json"
+    vocab_size = checkpoint.read_json(path).get("vocab_size")
+    if type(vocab_size) is not int or vocab_size < 1:
+        raise StartupError(f"{path}: vocab_size must be a positive integer, not {vocab_size!r}")
+    return ModelText(folder, settings, vocab_size)
+
+
 def main() -> None:
     given = flags.parse(WorkerSettings, prog="baton worker")
-    logs.setup(given.role)
+    logs.setup(given.role, given)
+    given.note_unneeded()
     lifetime.keep_freed_memory()
     os.environ.setdefault("GOMP_SPINCOUNT", str(OPENMP_SPINS))
-    settings = given if given.cache else start_own_cache(given)
-    connection, ready = ranks.start(settings)
-    cache = CacheClient(settings.cache or "", settings.cluster_secret, owner="front end")  # which holds no pages
-    serve(EngineClient(connection, ready, cache, settings), Path(ready.folder), settings)
+    # FlashInfer runs `ninja`, which is not on the path if this environment has not been activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    with tracing.setup(given.role, given):
+        # What can fail at once comes first, since the weights may take an hour.
+        bound, text = lifetime.bind(given.host, given.port), read_text(given)
+        settings = given if given.cache else start_own_cache(given)
+        connection, ready = ranks.start(settings)
+        cache = CacheClient(settings.cache or "", settings.cluster_secret, owner="front end")  # which holds no pages
+        serve(EngineClient(connection, ready, cache, settings), text, bound, settings)
     if not given.cache:  # it goes when we go, so let decode workers finish pulling from it
         deadline = time.monotonic() + settings.lease_seconds
         while cache.call(Report())["pages_in_use"] and time.monotonic() < deadline:

@@ -17,7 +17,7 @@ from baton_kernels.attention.support import (
 )
 from baton_kernels.batch import Batch
 from baton_kernels.layout import FP8_MAX, CacheLayout, LayerCache
-from baton_kernels.spec import AttentionSpec
+from baton_kernels.spec import AttentionSpec, UnsupportedError
 from baton_kernels.workspace import Request, Workspace
 
 NAME = "trtllm"
@@ -31,6 +31,18 @@ def _operand(x: torch.Tensor, layout: CacheLayout, scale: float = 1.0) -> torch.
     return (x / scale).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).contiguous()
 
 
+def _build_module() -> None:
+    """Now, and not in the first step, so that `auto` can go on without it."""
+    build = library(NAME, "flashinfer.prefill").get_trtllm_gen_fmha_module
+    try:
+        build()
+    except Exception as error:  # an assertion for a failed download, and anything from the compiler
+        reason = str(error).strip().partition("\n")[0]
+        raise UnsupportedError(
+            f"the {NAME} attention back end needs nvcc and NVIDIA's kernels online: {reason}"
+        ) from error
+
+
 class TrtllmSparse:
     """Serves decode and prefill: every token goes in as a request of its own."""
 
@@ -41,6 +53,7 @@ class TrtllmSparse:
         require_rows(NAME, spec, "fp8-plain", "unquantized")
         require(NAME, spec.top_k > 0 and not spec.top_k % 4, "a top-k in steps of 4", spec.top_k)
         require(NAME, spec.heads <= 64 or spec.heads == 128, "up to 64 heads, or 128", spec.heads)
+        _build_module()
         self.attend = library(NAME, "flashinfer.mla").trtllm_batch_decode_with_kv_cache_mla
         self.spec, self.workspace = spec, workspace
         workspace.reserve(NAME, SCRATCH)
@@ -78,6 +91,7 @@ class TrtllmRagged:
         require(NAME, spec.layout.dtype == torch.bfloat16, "bfloat16", spec.layout.dtype)
         dims = (spec.qk_dim, spec.v_dim)
         require(NAME, dims in RAGGED_DIMS, f"key and value widths among {RAGGED_DIMS}", dims)
+        _build_module()
         self.attend = library(NAME, "flashinfer.prefill").trtllm_ragged_attention_deepseek
         self.spec, self.workspace = spec, workspace
         workspace.reserve(NAME, SCRATCH)

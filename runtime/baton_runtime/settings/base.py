@@ -4,7 +4,9 @@ import socket
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+KEEPS_COMMAS = "keeps commas"  # annotates a list whose items may have commas in them
 
 
 def base_url(url: str) -> str:
@@ -20,6 +22,7 @@ def _fits_a_header(key: str) -> str:
     return key
 
 
+OneOrMore = BeforeValidator(lambda given: [given] if isinstance(given, str) else given or [])
 Url = Annotated[str, AfterValidator(base_url)]
 Key = Annotated[str, Field(min_length=1), AfterValidator(_fits_a_header)]
 Port = Annotated[int, Field(ge=0, le=65535)]

@@ -1,8 +1,9 @@
 """The flags of each command."""
 
 import secrets
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from baton_protocol.cluster import Role
 from baton_runtime.settings.base import Key, PeerSettings, Port, Url
@@ -10,16 +11,23 @@ from baton_runtime.settings.cache import LeaseSettings
 from baton_runtime.settings.gateway import GatewaySettings
 from baton_runtime.settings.layout import PlacementSettings, PoolSettings
 from baton_runtime.settings.model import ModelSettings
+from baton_runtime.settings.telemetry import TelemetrySettings
+from baton_runtime.settings.unneeded import UnneededSettings
 
 
-class CacheSettings(LeaseSettings, PeerSettings):
+class CacheSettings(TelemetrySettings, LeaseSettings, PeerSettings):
     """Start a cache, which owns the pages of the workers on one device."""
 
     port: Port = Field(default=8200, description="port to listen on")
 
 
-class WorkerSettings(PlacementSettings, ModelSettings, PeerSettings):
-    """Start a worker."""
+class WorkerSettings(UnneededSettings, TelemetrySettings, PlacementSettings, ModelSettings, PeerSettings):
+    """Start a worker.
+
+    examples, with BATON_CLUSTER_SECRET set:
+      baton worker --role prefill --router http://127.0.0.1:8000
+      baton worker /models/v32 -tp 8 --role decode --host 10.0.0.2 --router http://10.0.0.1:8000
+    """
 
     role: Role = Field(default="both", description="which legs of a request this worker takes")
     port: Port = Field(default=8100, description="port to listen on")
@@ -27,14 +35,40 @@ class WorkerSettings(PlacementSettings, ModelSettings, PeerSettings):
     router: list[Url] = Field(default=[], description="URL of a router to join; may be repeated")
 
 
-class RouterSettings(GatewaySettings):
-    """Start a router."""
+class RouterSettings(TelemetrySettings, GatewaySettings):
+    """Start a router.
+
+    examples, with BATON_CLUSTER_SECRET set:
+      baton router --host 0.0.0.0 --api-key KEY
+      baton router --worker http://10.0.0.1:8100 http://10.0.0.2:8100
+    """
 
     worker: list[Url] = Field(default=[], description="URL of a worker; may be repeated. Workers can also join")
 
 
-class ServeSettings(PoolSettings, GatewaySettings, ModelSettings):
-    """Start a router, workers and their caches, and keep them running."""
+class PlanSettings(ModelSettings):
+    """Print the layouts in which a model fits some GPUs, with their cached tokens and their commands.
+
+    examples:
+      baton plan zai-org/GLM-5-FP8 --gpu h200 --gpus 8
+      baton plan config.json --gpu h100 --gpus 2 --max-model-len 128k
+    """
+
+    gpu: Annotated[
+        Literal["a100", "l40s", "h100", "h20", "h200", "b200"], BeforeValidator(lambda given: str(given).lower())
+    ] = Field(description="the kind of card; a100 and h100 are those of 80 GB")
+    gpus: int = Field(default=1, ge=1, le=8, description="how many the host has")
+
+
+class ServeSettings(UnneededSettings, TelemetrySettings, GatewaySettings, PoolSettings, ModelSettings):
+    """Start a router, workers and their caches, and keep them running.
+
+    examples:
+      baton serve
+      baton serve zai-org/GLM-5-FP8 --colocated 1 -tp 8 --max-model-len 128k
+      baton serve deepseek-ai/DeepSeek-V2-Lite-Chat --prefill 1 --decode 3 --host 0.0.0.0 --api-key KEY
+      baton serve --config serve.yaml
+    """
 
     cluster_secret: Key = Field(
         default_factory=secrets.token_urlsafe, repr=False, description="shared by the parts (default: a random one)"

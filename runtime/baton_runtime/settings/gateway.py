@@ -1,17 +1,21 @@
 """How the router treats its clients and its workers."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from baton_runtime.settings.base import DrainSettings, Key, PartSettings, Port
+from baton_runtime.settings.base import DrainSettings, Key, OneOrMore, PartSettings, Port
 
 
 class GatewaySettings(DrainSettings, PartSettings):
     """What `baton serve` passes on to its router."""
 
     port: Port = Field(default=8000, description="port to listen on")
-    api_key: Key | None = Field(default=None, repr=False, description="the bearer key that clients must send")
+    api_key: Annotated[list[Key], OneOrMore] = Field(
+        default=[], repr=False, description="keys of which clients must send one; a variable has one on each line"
+    )
+    ssl_certfile: str | None = Field(default=None, description="serve HTTPS with this PEM certificate chain")
+    ssl_keyfile: str | None = Field(default=None, description="its private key, unless that is in the same file")
     cors_origin: list[str] = Field(default=[], description="an origin that browsers may call from; may be repeated")
     routing: Literal["prefix", "round-robin"] = Field(default="prefix", description="how a prompt's worker is chosen")
     max_requests: int = Field(default=4096, ge=1, description="requests in flight before the router answers 429")

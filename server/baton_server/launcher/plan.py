@@ -13,6 +13,7 @@ from baton_runtime.settings.cache import LeaseSettings
 from baton_runtime.settings.commands import CacheSettings, RouterSettings, ServeSettings, WorkerSettings
 from baton_runtime.settings.gateway import GatewaySettings
 from baton_runtime.settings.model import ModelSettings
+from baton_runtime.settings.telemetry import TelemetrySettings
 
 CUDA_SUCCESS = 0
 
@@ -53,9 +54,10 @@ def place(ranks: list[int], gpus: int) -> list[tuple[int, ...]]:
 
 def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], int]) -> Plan:
     """`reserve(host, port)` holds a port, or a free one for 0, and returns its number."""
+    everywhere = ("cluster_secret", *TelemetrySettings.model_fields)
 
     def passed_on(kind: type[Settings]) -> dict[str, Any]:
-        return {name: getattr(settings, name) for name in (*kind.model_fields, "cluster_secret")}
+        return {name: getattr(settings, name) for name in (*kind.model_fields, *everywhere)}
 
     router_port = reserve(settings.host, settings.port)  # only the router listens on --host
     placed = place([ranks for _, ranks in settings.workers], gpus)

@@ -26,7 +26,7 @@ class Launcher:
     def __init__(self, plan: Plan, session: aiohttp.ClientSession, error_file: str) -> None:
         self.plan, self.session = plan, session
         router = plan.router
-        self.url = lifetime.http_url(lifetime.local_host(router.host), router.port)
+        self.url = lifetime.http_url(lifetime.local_host(router.host), router.port, tls=bool(router.ssl_certfile))
         child = partial(Child, error_file=error_file, hang_seconds=router.worker_timeout)
         self.workers = [
             child(f"{each.role} worker", "baton_workers.worker", each, probe=partial(self._worker_is_well, each))
@@ -41,7 +41,8 @@ class Launcher:
     async def _get(self, url: str, key: str | None) -> dict | None:
         """The JSON at a URL, whatever the status. None if there is none."""
         try:
-            async with self.session.get(url, headers={"authorization": f"Bearer {key}"}) as response:
+            # No certificate names the loopback address, at which we reach our own children.
+            async with self.session.get(url, headers={"authorization": f"Bearer {key}"}, ssl=False) as response:
                 return await response.json()
         except (aiohttp.ClientError, OSError):
             return None
@@ -67,7 +68,7 @@ class Launcher:
     async def _announce(self) -> None:
         while True:
             if all(worker.has_been_well for worker in self.workers):
-                info = await self._get(f"{self.url}/cluster_info", self.plan.router.api_key) or {}
+                info = await self._get(f"{self.url}/cluster_info", next(iter(self.plan.router.api_key), None)) or {}
                 if info.get("refused"):
                     raise StartupError(f"the router refused a worker: {info['refused'][0]['reason']}")
                 if sum(worker["ready"] for worker in info.get("workers", ())) >= len(self.workers):
@@ -121,7 +122,8 @@ async def _run(plan: Plan, error_file: str) -> None:
 
 def main(argv: list[str]) -> None:
     settings = flags.parse(ServeSettings, argv, prog="baton serve")
-    logs.setup("serve")
+    logs.setup("serve", settings)
+    settings.note_unneeded()
     with ExitStack() as held, tempfile.NamedTemporaryFile("w+", encoding="utf-8", prefix="baton-") as errors:
 
         def reserve(host: str, port: int) -> int:

@@ -1,5 +1,6 @@
 """The router's routes."""
 
+import importlib.metadata
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, closing, suppress
@@ -39,8 +40,8 @@ def _shared(request: Request) -> Shared:
 
 
 def _check_model(pool: Pool, name: str | None) -> None:
-    if name and pool.model and name != pool.model:
-        message = f"The model {name[:200]!r} is not served here. The one that is: {pool.model!r}."
+    if name and pool.names and name not in pool.names:
+        message = f"The model {name[:200]!r} is not served here. The one that is: {' or '.join(map(repr, pool.names))}."
         raise ApiError(404, message, param="model", code="model_not_found")
 
 
@@ -75,7 +76,7 @@ async def _read(request: Request, place: Place) -> Prepared:
 async def _respond(request: Request, prepared: Prepared) -> Response:
     shared, endpoint = _shared(request), ENDPOINTS[request.scope["path"]]
     _check_model(shared.pool, prepared.model)
-    writer = endpoint.writer(shared.pool.model or "", prepared.notes)
+    writer = endpoint.writer(next(iter(shared.pool.names), ""), prepared.notes)
     if prepared.generation is None:
         work = _ask_any_worker(shared.pool, endpoint.worker_path, prepared.fields)
     else:
@@ -100,27 +101,33 @@ async def _ask_any_worker(pool: Pool, path: str, body: bytes) -> list[bytes]:
     raise ApiError(503, "No worker is ready.", code="no_worker")
 
 
-def _model_card(pool: Pool) -> dict[str, Any]:
-    if pool.model is None:
+def _model_cards(pool: Pool) -> dict[str, dict[str, Any]]:
+    if not pool.names:
         raise ApiError(503, "No worker has joined yet.", code="no_worker")
-    return {
-        "id": pool.model,
-        "object": "model",
-        "created": STARTED,
-        "owned_by": "baton",
-        "max_model_len": pool.max_model_len,
-    }
+    card = {"object": "model", "created": STARTED, "owned_by": "baton", "max_model_len": pool.max_model_len}
+    return {name: {"id": name, **card} for name in pool.names}
 
 
 @routes.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    return web.json_response({"object": "list", "data": [_model_card(_shared(request).pool)]})
+    return web.json_response({"object": "list", "data": list(_model_cards(_shared(request).pool).values())})
 
 
 @routes.get("/v1/models/{model:path}")
 async def get_model(request: Request, model: str) -> Response:
     _check_model(_shared(request).pool, model)
-    return web.json_response(_model_card(_shared(request).pool))
+    return web.json_response(_model_cards(_shared(request).pool)[model or _shared(request).pool.names[0]])
+
+
+@routes.get("/version")
+async def version() -> Response:
+    return web.json_response({"version": importlib.metadata.version("baton-serve")})
+
+
+@routes.get("/live")
+async def live() -> Response:
+    """200 while the router runs, with workers or without."""
+    return web.json_response({"status": "ok"})
 
 
 @routes.get("/health")
@@ -145,15 +152,26 @@ async def metrics(request: Request) -> Response:
     shared = _shared(request)
     shared.metrics.in_flight.set(request.app.state.admission.requests)
     shared.metrics.body_bytes.set(request.app.state.admission.body_bytes)
+    shared.metrics.observe_pool([worker.report for worker in shared.pool.workers.values() if worker.report])
     for role in get_args(Role):
         shared.metrics.workers.labels(role).set(len(shared.pool.ready(role)))
     return Response(generate_latest(shared.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
+@routes.post("/reset_prefix_cache")
+async def reset_prefix_cache(request: Request) -> Response:
+    """Forget every cached prefix. It takes the cluster secret as its key. Running requests go on."""
+    shared = _shared(request)
+    web.check_key(request.headers, [shared.settings.cluster_secret])
+    await shared.pool.reset_prefixes()
+    shared.policy.forget()
+    return web.json_response({})
+
+
 @routes.post("/workers", include_in_schema=False)
 async def join(request: Request) -> Response:
     shared = _shared(request)
-    web.check_key(request.headers, shared.settings.cluster_secret)
+    web.check_key(request.headers, [shared.settings.cluster_secret])
     info = bodies.validate(WorkerInfo, await bodies.read_json(request))
     try:
         info.url = base_url(info.url)
@@ -189,11 +207,11 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 def create_router(settings: RouterSettings, files: FileBudget) -> FastAPI:
     pool = Pool(settings, files.idle_legs)
-    public = ("/health", "/workers")  # workers join with the cluster secret, not the API key
+    public = ("/health", "/live", "/workers", "/reset_prefix_cache")  # the last two ask for the cluster secret
     app = web.create_app(
         "Baton",
         dict.fromkeys(ENDPOINTS, _serve),
-        key=settings.api_key,
+        keys=settings.api_key,
         public=public,
         error_body=error_body,
         lifespan=_lifespan,

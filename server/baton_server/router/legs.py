@@ -8,7 +8,7 @@ import msgspec
 import orjson
 
 from baton_protocol import chunks
-from baton_protocol.handoff import HANDOFF_FIELDS, IDS_FIRST, LINE_END, RequestType, split_ids
+from baton_protocol.handoff import HANDOFF_FIELDS, IDS_FIRST, LINE_END, RequestType, Tally, split_ids
 from baton_protocol.openai import StreamOptions
 from baton_runtime.pieces import Splitter
 from baton_server.router.prepared import Generation
@@ -34,6 +34,13 @@ class Legs:
     @property
     def ended_in_prefill(self) -> bool:
         return self.prefilled and all(choice["finish_reason"] for choice in self._context["choices"])
+
+    @property
+    def tally(self) -> Tally:
+        """Of the context leg."""
+        usage = self._context["usage"]
+        queued = self._context["choices"][0]["disaggregated_params"].get("queued_seconds")
+        return Tally.model_validate(usage | usage.get("prompt_tokens_details", {}) | {"queued_seconds": queued})
 
     def context_body(self, *, retried: bool) -> bytes:
         """Each call makes a new `disagg_id`."""

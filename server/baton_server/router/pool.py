@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def identity(info: WorkerInfo) -> Fingerprint:
     """What the workers of one pool agree on."""
-    return {"served model name": info.model, **info.fingerprint}
+    return {"served model name": ", ".join([info.model, *info.aliases]), **info.fingerprint}
 
 
 class _NoReport(Exception):
@@ -46,7 +46,7 @@ class Pool:
         self.settings = settings
         self._kept_connections = kept_connections  # to all the workers together
         self.workers: dict[str, Worker] = {}
-        self.model: str | None = None  # outlives the workers, so that a restart does not hide it
+        self.names: list[str] = []  # of the model. They outlive the workers, so that a restart does not hide them
         self.max_model_len = 0
         self._last_ready: dict[Role, float] = {"prefill": -math.inf, "decode": -math.inf, "both": -math.inf}
         self._changed = asyncio.Event()
@@ -105,6 +105,14 @@ class Pool:
             log.warning("could not release a lease of %s, so it is left to expire", holder.url)
 
         _keep(self._releases, send())
+
+    async def reset_prefixes(self) -> None:
+        """In every cache. Raises a 503 if one of them could not be told."""
+        for worker in {each.info.cache.id: each for each in self.ready("prefill", "decode", "both")}.values():
+            try:
+                await worker.call("/reset_prefix_cache", b"{}")
+            except LegError as error:
+                raise ApiError(503, f"A cache was not reset: {error}.", code="no_worker") from None
 
     async def describe(self) -> dict[str, Any]:
         """The body of /cluster_info, from a poll made now."""
@@ -173,7 +181,7 @@ class Pool:
             log.info("%s is in: role %s, pid %d", worker.url, info.role, info.pid)
         worker.update(info)
         worker.kept_connections = self._kept_connections // len(self.workers)
-        self.model = info.model
+        self.names = [info.model, *info.aliases]
         self.max_model_len = min(each.report.max_model_len for each in self.workers.values() if each.report)
         if info.ready:
             self._last_ready[info.role] = time.monotonic()

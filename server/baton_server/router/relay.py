@@ -11,7 +11,7 @@ import orjson
 
 from baton_protocol.cluster import Fingerprint, Role
 from baton_protocol.errors import ApiError
-from baton_protocol.handoff import CREATED_HEADER
+from baton_protocol.handoff import CREATED_HEADER, TALLY_HEADER, Tally
 from baton_runtime.pieces import in_turns
 from baton_runtime.settings.commands import RouterSettings
 from baton_server.router.legs import Legs
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 Pieces = AsyncGenerator[bytes, None]
 
 PREFETCH_BLOCKS = 16  # of a prompt's text, about a thousand tokens: a shorter one is computed in a single step
+PREFETCHES = 32  # at a time. Each takes a file beyond the two that a request is allowed
 
 
 @dataclass
@@ -38,11 +39,13 @@ class Shared:
     policy: RoundRobin
     metrics: Metrics
     quarantine: Quarantine = field(default_factory=Quarantine)
+    prefetches: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(PREFETCHES))
 
 
 class Relay:
     def __init__(self, shared: Shared, path: str, fields: bytes, generation: Generation) -> None:
         self.pool, self.policy, self.metrics = shared.pool, shared.policy, shared.metrics
+        self.prefetches = shared.prefetches
         self.path, self.stream, self.prefix = path, generation.stream, generation.prefix
         self.headers = {CREATED_HEADER: str(int(time.time()))}
         self.legs = Legs(fields, generation)
@@ -153,13 +156,17 @@ class Relay:
         body = self.legs.context_body(retried=bool(self.retries.failed))
         prefetch = asyncio.create_task(self._prefetch(worker)) if self.prefix.blocks >= PREFETCH_BLOCKS else None
         try:
-            async with worker.post(self.path, body, self.headers) as content:
-                await self.legs.take_context(worker, content.iter_any())
+            async with worker.post(self.path, body, self.headers) as response:
+                await self.legs.take_context(worker, response.content.iter_any())
         finally:
             if prefetch:
                 prefetch.cancel()
         self.identity = serving
-        self.stopwatch.handed_off()
+        self.stopwatch.began(self.legs.tally)
+        if self.legs.ended_in_prefill:
+            self.stopwatch.has_delivered(self.legs.tally.completion_tokens)
+        else:
+            self.stopwatch.handed_off()
         self.retries.made_progress()
 
     async def _prefetch(self, source: Worker) -> None:
@@ -171,20 +178,24 @@ class Relay:
         if self.chosen_early.info.cache.id != cache.id:
             body = orjson.dumps({"disagg_request_id": self.legs.disagg_id, "cache": cache.address})
             with suppress(LegError, ApiError):  # the handoff then copies them all
-                await self.chosen_early.call("/prefetch", body)
+                async with self.prefetches:
+                    await self.chosen_early.call("/prefetch", body)
 
     async def _generation_leg(self, worker: Worker) -> Pieces:
         self.leg, info, transcript = "generation", worker.info, self.transcript
         skips_prefill = not self._has_begun and info.role == "decode"
         body = self.legs.generation_body(transcript, retried=bool(self.retries.failed), only_if_cached=skips_prefill)
-        async with worker.post(self.path, body, self.headers) as content:
-            self.identity = identity(info)
+        async with worker.post(self.path, body, self.headers) as response:
+            self.identity, content = identity(info), response.content
+            tally = Tally.model_validate_json(response.headers.get(TALLY_HEADER, "{}"))
+            self.stopwatch.began(tally)
             if skips_prefill:
                 self.metrics.prefill_skipped.inc()
                 self.policy.remember(info.cache, self.prefix)
             if not self.stream:
                 for piece in [piece async for piece in content.iter_any()]:  # a leg that is cut gives nothing
                     yield piece
+                self.stopwatch.has_delivered(tally.completion_tokens)
                 return
             if transcript.events:
                 self.metrics.resumes.inc()
@@ -192,6 +203,7 @@ class Relay:
             while data := await content.readany():  # to the very end, or the connection could not be used again
                 if events := transcript.feed(data):
                     self.stopwatch.sent(len(events))
+                    self.stopwatch.has_delivered(transcript.token_count)
                     self.retries.made_progress()
                     yield b"".join(events)
                 if transcript.error is not None:

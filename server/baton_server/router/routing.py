@@ -90,6 +90,9 @@ class RoundRobin:
     def remember(self, cache: CacheInfo, prefix: Prefix) -> None:
         """Note that a cache is getting this prompt."""
 
+    def forget(self) -> None:
+        """The caches have been emptied."""
+
 
 class PrefixAffinity(RoundRobin):
     def __init__(self) -> None:
@@ -138,6 +141,9 @@ class PrefixAffinity(RoundRobin):
             known.popitem(last=False)
         if len(self._caches) > MAX_CACHES:  # a restarted cache has a new id
             self._caches.popitem(last=False)
+
+    def forget(self) -> None:
+        self._caches.clear()
 
 
 POLICIES = {"prefix": PrefixAffinity, "round-robin": RoundRobin}

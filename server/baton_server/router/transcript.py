@@ -11,7 +11,7 @@ class Transcript:
 
     def __init__(self) -> None:
         self.tokens: defaultdict[int, list[int]] = defaultdict(list)  # by choice
-        self.events = 0
+        self.events = self.token_count = 0
         self._tokenless: set[bytes] = set()  # a resumed leg cannot know that these were sent, and repeats them
         self.begin_leg()
 
@@ -39,6 +39,7 @@ class Transcript:
         if event_id and event_id != chunks.USAGE_ID:
             choice, tokens = chunks.read_tokens_id(event_id)
             self.tokens[choice] += tokens
+            self.token_count += len(tokens)
             if tokens:
                 return True
         repeated = event_id in self._tokenless

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 import orjson
+from opentelemetry import propagate
 
 from baton_protocol.cluster import WorkerInfo
 from baton_protocol.errors import ApiError
@@ -96,12 +97,13 @@ class Worker:
     @asynccontextmanager
     async def post(
         self, path: str, body: bytes, headers: Mapping[str, str] | None = None
-    ) -> AsyncIterator[aiohttp.StreamReader]:
-        """The body of a 200. Leaving before its end closes the connection, which makes the worker stop.
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A 200. Leaving before its end closes the connection, which makes the worker stop.
 
         Raises `ApiError` if the worker refuses the request, and `LegError` if it fails.
         """
         headers = {"x-request-id": logs.request_id.get(), "content-type": "application/json", **(headers or {})}
+        propagate.inject(headers)
         if len(self._legs) >= self.kept_connections:
             headers["connection"] = "close"
         with self._open_leg() as leg:
@@ -115,11 +117,11 @@ class Worker:
             async with leg.response as response:
                 if response.status != 200:
                     raise self.error(response.status, await response.read())
-                yield response.content
+                yield response
 
     async def call(self, path: str, body: bytes, headers: Mapping[str, str] | None = None) -> bytes:
-        async with self.post(path, body, headers) as content:
-            return await content.read()
+        async with self.post(path, body, headers) as response:
+            return await response.content.read()
 
     def error(self, status: int, raw: bytes) -> Exception:
         """What an error body means: the client's fault or a full queue, or else this worker's failure."""

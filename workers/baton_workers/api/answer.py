@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from baton_protocol import chunks, token_ids
 from baton_protocol.errors import ApiError
-from baton_protocol.handoff import ContextUsage, Echo, PromptDetails, closing_frames, ids_frame
+from baton_protocol.handoff import TALLY_HEADER, ContextUsage, Echo, PromptDetails, Tally, closing_frames, ids_frame
 from baton_protocol.openai import ChatOptions
+from baton_runtime import logs
 from baton_runtime.lane import Lane
 from baton_runtime.pieces import in_turns
 from baton_workers.api import metrics
@@ -157,6 +158,7 @@ class Answer:
         finally:
             if generation:
                 generation.close()
+            logs.note(**self._tally().model_dump(exclude={"queued_seconds"}))
 
     async def _take(self, outputs: list[Output], generation: Generation) -> list[Piece]:
         batch: list[Piece] = []
@@ -188,6 +190,18 @@ class Answer:
             cost = len(prompt.ids) * (1 + (self._leg.logprobs or 0)) * LOGPROB_SECONDS
             self._echoes[index] = await self._echo_lane.run(write, cost)
         return self._echoes[index]
+
+    def headers(self) -> dict[str, str]:
+        return {TALLY_HEADER: self._tally().model_dump_json()} if self._for_router else {}
+
+    def _tally(self) -> Tally:
+        usage, first = self._prompt_usage(), next(iter(self._first_outputs.values()), None)
+        return Tally(
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.prompt_tokens_details.cached_tokens,
+            completion_tokens=self._sent,
+            queued_seconds=first.queued_seconds if first and not self._leg.is_generation else None,
+        )
 
     def _count(self, piece: Piece) -> None:
         if piece.token is not None:
@@ -237,6 +251,7 @@ class Answer:
             "first_gen_log_probs": [tuple(finite(output.logprob))] if output.logprob else None,
             "encoded_opaque_state": None if choice.finish else output.lease,
             "prompt_span": (prompt_end - len(choice.prompt.ids), prompt_end),
+            "queued_seconds": output.queued_seconds,
             "in_reasoning": choice.prompt.in_reasoning,
             "echo": dict(choice.echo) if choice.echo and choice.index % self._leg.request.n == 0 else None,
         }

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
@@ -34,22 +34,23 @@ log = logging.getLogger(__name__)
 class WorkerApp:
     def __init__(self, engine: Engine, text: ModelText, settings: WorkerSettings, url: str) -> None:
         self._engine, self._settings, self._url = engine, settings, url
-        self._model = settings.served_model_name or settings.model
-        self._service = Service(engine, text, self._model)
+        self._service = Service(engine, text, settings.served_names)
         self.refusal: str | None = None  # why a router would not have this worker
         self.app = app = web.create_app(
             "Baton worker",
             {web.CHAT_PATH: self._generate, web.COMPLETIONS_PATH: self._generate},
-            key=settings.cluster_secret,
-            public=("/health", "/metrics"),
+            keys=[settings.cluster_secret],
+            public=("/health", "/live", "/metrics"),
             lifespan=self._lifespan,
         )
         app.add_route("/release", self._release, ["POST"])
         app.add_route("/prefetch", self._prefetch, ["POST"])
+        app.add_route("/reset_prefix_cache", self._reset_prefixes, ["POST"])
         app.add_route("/tokenize", self._convert, ["POST"])
         app.add_route("/detokenize", self._convert, ["POST"])
         app.add_route("/worker_info", self._worker_info, ["GET"])
         app.add_route("/health", self._health, ["GET"])
+        app.add_route("/live", self._live, ["GET"])
         app.add_route("/metrics", self._metrics, ["GET"])
 
     async def _generate(self, request: Request) -> Response:
@@ -62,11 +63,11 @@ class WorkerApp:
             if answer.sends_ids_first:
                 return web.Stream(answer.ids_first(), "application/json")
             if answer.streams:
-                return web.Stream(answer.events())
+                return web.Stream(answer.events(), late_headers=answer.headers)
             whole = await answer.whole()
             if len(whole["choices"]) == 1:
-                return web.json_response(whole)
-            return web.Stream(in_turns(chunks.as_pieces(whole)), "application/json")
+                return web.json_response(whole, headers=answer.headers())
+            return web.Stream(in_turns(chunks.as_pieces(whole)), "application/json", answer.headers)
 
         return await web.while_connected(request.receive, respond())
 
@@ -80,6 +81,10 @@ class WorkerApp:
         await web.while_connected(request.receive, self._engine.prefetch(str(wanted.disagg_request_id), wanted.cache))
         return web.json_response({})
 
+    async def _reset_prefixes(self, request: Request) -> Response:
+        await self._engine.reset_prefixes()
+        return web.json_response({})
+
     async def _convert(self, request: Request) -> Response:
         convert = self._service.tokenize if request.scope["path"] == "/tokenize" else self._service.detokenize
         return web.json_response(await web.while_connected(request.receive, convert(await request.body())))
@@ -87,12 +92,17 @@ class WorkerApp:
     async def _worker_info(self, request: Request) -> Response:
         return web.json_response((await self._describe()).model_dump())
 
-    async def _health(self, request: Request) -> Response:
+    async def _live(self, request: Request) -> Response:
+        """A worker that drains is alive, and must not be restarted."""
         if self._engine.load().stuck:
             raise ApiError(503, "The engine's loop is stuck.", code="stuck")
+        return web.json_response({"status": "ok"})
+
+    async def _health(self, request: Request) -> Response:
+        response = await self._live(request)
         if self.app.state.traffic.draining:
             raise ApiError(503, "The worker is shutting down.", code="draining")
-        return web.json_response({"status": "ok"})
+        return response
 
     async def _metrics(self, request: Request) -> Response:
         await self._engine.cache_info()  # brings the cache's series up to date
@@ -110,7 +120,8 @@ class WorkerApp:
             running=load.running,
             waiting=load.waiting,
             max_running=engine.max_running,
-            model=self._model,
+            model=self._settings.served_names[0],
+            aliases=self._settings.served_names[1:],
             max_model_len=engine.max_model_len,
             backends=engine.backends,
             fingerprint=engine.fingerprint,
@@ -132,10 +143,8 @@ class WorkerApp:
             signal.raise_signal(signal.SIGTERM)
 
 
-def serve(engine: Engine, folder: Path, settings: WorkerSettings) -> None:
+def serve(engine: Engine, text: ModelText, bound: socket.socket, settings: WorkerSettings) -> None:
     """Blocks until the worker has drained. Must run on the main thread."""
-    text = ModelText(folder, settings, engine.vocab_size)
-    bound = lifetime.bind(settings.host, settings.port)
     url = lifetime.http_url(settings.reachable_host, bound.getsockname()[1])
     worker = WorkerApp(engine, text, settings, url)
     log.info("serving at %s", url)

@@ -15,7 +15,7 @@ from baton_runtime.channel import decoder, frame, read_frame
 from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.api import engine_metrics
 from baton_workers.cache.client import CacheClient
-from baton_workers.cache.messages import EndPrefetch, Match, Prefetch, Renew, Report
+from baton_workers.cache.messages import EndPrefetch, Match, Prefetch, Renew, Report, Reset
 from baton_workers.engine.interface import Job, Load, Output
 from baton_workers.engine.messages import Abort, Command, EndLeases, Pause, Resume, Submit, Update
 from baton_workers.parallel.ranks import Ready
@@ -127,6 +127,9 @@ class EngineClient:
     async def cached_tokens(self, prompt: NDArray[np.int32], cache_salt: str) -> int:
         keys = self._blocks.keys(cache_salt, prompt, len(prompt) - 1)
         return self._blocks.tokens * await asyncio.wrap_future(self._cache.ask(Match(keys)))
+
+    async def reset_prefixes(self) -> None:
+        await asyncio.wrap_future(self._cache.ask(Reset()))
 
     async def cache_info(self) -> CacheInfo:
         info = CacheInfo.model_validate(await asyncio.wrap_future(self._cache.ask(Report())))

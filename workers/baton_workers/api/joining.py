@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 from collections.abc import Awaitable, Callable
 
 import httpx
@@ -18,7 +19,10 @@ log = logging.getLogger(__name__)
 async def announce(router: str, secret: str, describe: Callable[[], Awaitable[WorkerInfo]]) -> str:
     """Runs until the router refuses this worker, and returns the reason."""
     headers, last_state = {"authorization": f"Bearer {secret}"}, ""
-    async with httpx.AsyncClient(headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False) as client:
+    authorities = ssl.create_default_context()  # the system's, or those of SSL_CERT_FILE
+    async with httpx.AsyncClient(
+        headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False, verify=authorities
+    ) as client:
         while True:
             try:
                 response = await client.post(f"{router.rstrip('/')}/workers", json=(await describe()).model_dump())

@@ -7,6 +7,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
+from opentelemetry import trace
+
 from baton_protocol import token_ids
 from baton_protocol.errors import ApiError
 from baton_protocol.fields import refusal
@@ -38,6 +40,7 @@ MAX_PARSED_BYTES = 1 << 20  # of a generation leg. What makes one larger may be 
 MAX_LEG_DEPTH = 2 * bodies.MAX_DEPTH  # a request that was translated to chat may have gained levels
 # A tokenizer takes about 90 bytes of memory for each byte of text, however few tokens come of it.
 MAX_TOKENIZE_BYTES, BYTES_A_TOKEN = 5 << 20, 8
+SPAN_NAMES = {"context_only": "prefill", "generation_only": "decode", "context_and_generation": "prefill and decode"}
 
 
 def _parse(raw: bytes) -> dict[str, Any]:
@@ -45,8 +48,8 @@ def _parse(raw: bytes) -> dict[str, Any]:
 
 
 class Service:
-    def __init__(self, engine: Engine, text: ModelText, model: str) -> None:
-        self._engine, self._text, self._model = engine, text, model
+    def __init__(self, engine: Engine, text: ModelText, names: list[str]) -> None:
+        self._engine, self._text, self._model, self._names = engine, text, names[0], names
         # So that none of these holds up the ordinary prompts.
         self._heavy_legs, self._conversions, self._echoes = Lane(), Lane(), Lane()
         self._prompts = PromptReader(text, engine.max_model_len)
@@ -62,6 +65,7 @@ class Service:
             leg = await asyncio.to_thread(read)
         else:
             leg = await self._heavy_legs.run(read, cost)
+        trace.get_current_span().update_name(SPAN_NAMES[leg.params.request_type])
         if leg.params.only_if_cached and not await self._is_cached(leg):
             raise ApiError(409, "This worker's cache lacks too much of the prompt.", code="not_cached")
         planner = Planner(leg, self._text, self._engine.max_model_len, logs.request_id.get())
@@ -116,7 +120,7 @@ class Service:
         return Leg(request, handoff, self._prompts.handed_off(handoff, request))
 
     def _check_model(self, name: str | None) -> None:
-        if name and name != self._model:
+        if name and name not in self._names:
             raise ApiError(404, f"This server's model is {self._model}.", param="model", code="model_not_found")
 
     async def _is_cached(self, leg: Leg) -> bool:

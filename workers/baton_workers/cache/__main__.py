@@ -12,7 +12,7 @@ from baton_workers.cache.server import CacheServer
 
 def main() -> None:
     settings = flags.parse(CacheSettings, prog="baton cache")
-    logs.setup("cache")
+    logs.setup("cache", settings)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: os._exit(0))  # there is nothing to save, and a hung pull must not delay it
     uvloop.run(CacheServer(settings).run())

@@ -14,6 +14,9 @@ def answer(ledger: Ledger, owner: str, request: messages.Request) -> object:
             return ledger.grow(owner, wanted)
         case messages.Match(keys):
             return ledger.store.hit(keys)
+        case messages.Reset():
+            for allocator in (*ledger.store.allocators, *ledger.store.host):
+                allocator.clear()
         case messages.Adopt(hold, lease, digest):
             return ledger.lend_lease(owner, hold, lease, digest)
         case messages.Advance(hold, tokens, keys):

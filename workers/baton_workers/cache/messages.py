@@ -160,7 +160,11 @@ class Match(Request[int]):
     keys: list[str]
 
 
-class Report(Request[dict[str, str | int]]):
+class Reset(Request[None]):
+    """Forget every prefix, on the device and on the host."""
+
+
+class Report(Request[dict[str, str | int | float]]):
     """The fields of a `CacheInfo`."""
 
 
@@ -209,7 +213,7 @@ class WeightsLoaded(Request[None]):
 
 HoldRequest = Admit | Filled | Grow | Advance | Release | AwaitRecalls
 LeaseRequest = MakeLease | Claim | Prefetch | EndPrefetch | Forfeit | Revoke | Renew
-WorkerRequest = Join | AwaitWeights | WeightsLoaded | HoldRequest | LeaseRequest | Match | Report
+WorkerRequest = Join | AwaitWeights | WeightsLoaded | HoldRequest | LeaseRequest | Match | Reset | Report
 PeerRequest = Describe | Adopt | AwaitBlocks | NixlMetadata | Read
 
 

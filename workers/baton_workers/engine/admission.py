@@ -68,6 +68,8 @@ class Admission:
         if surplus:
             self.preempt(surplus)
         self._seats.seat(sequence)
+        if sequence.queued_seconds is None:
+            sequence.queued_seconds = max(self._clock() - request.arrived, 0)
         if self._leads(sequence):
             self._computing.add(sequence.digest)
         return sequence

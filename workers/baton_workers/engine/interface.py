@@ -109,6 +109,7 @@ class Output(NamedTuple):
     # output of these jobs had them for the same prompt.
     prompt_logprobs: list[bytes] | None = None
     lease: str | None = None  # when `finish` is "hand_off"
+    queued_seconds: float = 0  # from the job's arrival in the engine to its first seat
 
 
 class Generation(Protocol):
@@ -153,6 +154,8 @@ class Engine(Protocol):
 
     async def cached_tokens(self, prompt: NDArray[np.int32], cache_salt: str) -> int:
         """How much of the prompt this worker's cache holds now."""
+
+    async def reset_prefixes(self) -> None: ...
 
     async def cache_info(self) -> CacheInfo: ...
 

@@ -17,6 +17,7 @@ def handicap(priority: int) -> float:
 class Request:
     def __init__(self, first: int, jobs: list[Job], now: float) -> None:
         self.first, self.priority = first, jobs[0].priority
+        self.arrived = now
         self.turn = now + handicap(self.priority)  # the earliest goes first, so waiting outweighs any priority at last
         self.live = 0  # sequences that have not ended
         self.paused = False  # its client does not read

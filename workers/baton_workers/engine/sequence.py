@@ -47,6 +47,7 @@ class Sequence:
         self.draws_in_flight = 0
 
         self.queued_tokens = 0  # its part of its request's
+        self.queued_seconds: float | None = None  # until it was first seated
         self.recalled = False  # while it was ARRIVING
 
         self.row = -1  # while it is RUNNING
@@ -108,15 +109,15 @@ class Sequence:
         job, prompt_logprobs = self.job, self._undelivered_scores()
         self.tokens[self.known] = token
         self.known += 1
-        cached_tokens = self.cached_tokens or 0
+        cached_tokens, queued = self.cached_tokens or 0, self.queued_seconds or 0
         if job.max_tokens == 0:
-            return Output(self.choice, None, "length", cached_tokens, None, prompt_logprobs)
+            return Output(self.choice, None, "length", cached_tokens, None, prompt_logprobs, None, queued)
         finish = finish_reason(token, self.known - len(job.prompt), job.stop_tokens, job.max_tokens)
         if job.hand_off and not finish:
-            return Output(self.choice, token, "hand_off", cached_tokens, logprob, prompt_logprobs)
+            return Output(self.choice, token, "hand_off", cached_tokens, logprob, prompt_logprobs, None, queued)
         if self.constraint and not finish:
             self.constraint.advance(token)
-        return Output(self.choice, token, finish, cached_tokens, logprob, prompt_logprobs)
+        return Output(self.choice, token, finish, cached_tokens, logprob, prompt_logprobs, None, queued)
 
     def untouched(self) -> Output:
         """A handoff with no token and no pages."""

@@ -106,6 +106,9 @@ class Family(Protocol):
     @property
     def max_positions(self) -> int: ...
 
+    @property
+    def has_fp8_weights(self) -> bool: ...
+
     def pools(self, placement: Placement) -> tuple[Pool, ...]:
         """What a sequence keeps in the cache. Every pool has a layer, and at least one keeps every token."""
 

@@ -33,7 +33,6 @@ class Assignment(Struct):
 
 
 class Ready(Struct, tag=True):
-    folder: str  # of the checkpoint
     vocab_size: int
     context: int
     sequences: int

@@ -1,19 +1,24 @@
 """Which device a rank runs on, and what that device has."""
 
 import importlib
+import logging
 from pathlib import Path
 
 import psutil
 import torch
 
+from baton_kernels.layout import CacheKind
 from baton_runtime.errors import StartupError
 from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.cache import memory
-from baton_workers.models.interface import Placement
-from baton_workers.parallel.groups import Groups
+from baton_workers.models.interface import Family, Placement
 
 TRITON_RELEASE = "3.6"  # Gluon is experimental, and 3.7 already lacks a word that the kernels use
+FP8_CAPABILITY = (8, 9)
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
+NVIDIA_DRIVER = Path("/proc/driver/nvidia")
+
+log = logging.getLogger(__name__)
 
 
 def rank_devices(settings: WorkerSettings) -> list[int]:
@@ -24,6 +29,8 @@ def rank_devices(settings: WorkerSettings) -> list[int]:
     gpus, present = settings.gpus or list(range(ranks)), torch.cuda.device_count()
     if len(gpus) != ranks:
         raise StartupError(f"--gpus names {len(gpus)} GPUs for a --tensor-parallel-size of {ranks}")
+    if not present:
+        raise StartupError(f"--device cuda: {_why_no_gpu()}")
     if missing := [gpu for gpu in gpus if not 0 <= gpu < present]:
         raise StartupError(f"GPU {missing[0]} is wanted, and torch sees {present} GPUs")
     return gpus
@@ -35,7 +42,18 @@ def use_device(settings: WorkerSettings, rank: int) -> list[int]:
     if devices[rank] != memory.CPU:
         require_triton()
         torch.cuda.set_device(devices[rank])
+    elif settings.device == "auto" and NVIDIA_DRIVER.exists():
+        log.warning("running on the CPU, though there is an NVIDIA driver: %s", _why_no_gpu())
     return devices
+
+
+def _why_no_gpu() -> str:
+    """In torch's words: that the driver is too old for it, that it was built without CUDA, or that no GPU is visible."""
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return " ".join(str(error).split())
+    return "torch sees no GPU"
 
 
 def require_triton() -> None:
@@ -50,13 +68,25 @@ def require_triton() -> None:
         )
 
 
-def placement_on(settings: WorkerSettings, gpu: int, groups: Groups) -> Placement:
-    if gpu == memory.CPU:
-        device, usual_dtype = torch.device("cpu"), torch.float32
-    else:
-        device, usual_dtype = torch.device("cuda", gpu), torch.bfloat16
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= FP8_CAPABILITY
+
+
+def choose_placement(settings: WorkerSettings, device: torch.device, fp8: bool) -> Placement:
+    """`fp8` says whether the device can compute with e4m3, which Ampere cannot."""
+    usual_dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     dtype = usual_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    return Placement(device, dtype, settings.kv_cache_dtype, settings.kv_cache_scale, groups)
+    usual_cache: CacheKind = "fp8" if fp8 else "unquantized"
+    cache_kind = usual_cache if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+    return Placement(device, dtype, cache_kind, settings.kv_cache_scale)
+
+
+def require_fp8(family: Family, placement: Placement, fp8: bool) -> None:
+    lack = "this GPU has no fp8, which takes compute capability 8.9"
+    if not fp8 and family.has_fp8_weights:
+        raise StartupError(f"{lack}: use a bfloat16 checkpoint")
+    if not fp8 and placement.cache_kind != "unquantized":
+        raise StartupError(f"{lack}: leave out --kv-cache-dtype")
 
 
 def total_memory(device: torch.device) -> int:

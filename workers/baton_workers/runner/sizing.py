@@ -16,6 +16,10 @@ TAILS_KEPT = 2  # for each sequence: its own, and one at which a later prompt ca
 CHUNK_TAILS = 4  # before a chunk, after it, and at the two blocks where a later prompt may branch off
 
 
+class NoRoomError(StartupError):
+    """Not even one page fits beside the model."""
+
+
 @dataclass(frozen=True)
 class Budget:
     """The defaults for one kind of device."""
@@ -80,12 +84,12 @@ def plan(
     sharers = ranks * settings.workers_per_device
     weights = ranks * costs.shared_weights + sharers * (costs.weights - costs.shared_weights)
     needed = weights + sharers * _working_bytes(costs, sizes, budget) + cache_bytes(0)
-    room, block_bytes = int(memory * budget.usable) - needed, cache_bytes(1) - cache_bytes(0)
+    usable = int(memory * (settings.gpu_memory_utilization or budget.usable))
+    room, block_bytes = usable - needed, cache_bytes(1) - cache_bytes(0)
     if room < block_bytes:
-        raise StartupError(
+        raise NoRoomError(
             f"the model does not fit: {weights / GIB:.1f} GiB of weights take {needed / GIB:.1f} GiB"
-            f" with their working memory, and the device has {memory / GIB:.1f} GiB;"
-            " raise --tensor-parallel-size or lower --max-num-batched-tokens"
+            f" with their working memory, and may use {usable / GIB:.1f} GiB of the device"
         )
     affordable = room // block_bytes
     pages = settings.num_pages or int(min(room, budget.largest_cache)) // block_bytes

@@ -3,12 +3,13 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from baton_kernels.spec import Limits, UnsupportedError
+from baton_kernels.spec import UnsupportedError
 from baton_kernels.workspace import Workspace
 from baton_protocol.cluster import PROTOCOL_VERSION, Fingerprint
 from baton_runtime import lifetime
@@ -21,8 +22,8 @@ from baton_workers.models.families import read_family
 from baton_workers.models.interface import Family, LoadOptions, Model, Placement
 from baton_workers.models.loading import checkpoint
 from baton_workers.parallel.groups import Groups
-from baton_workers.runner import sizing
-from baton_workers.runner.devices import placement_on, rank_devices, total_memory
+from baton_workers.runner import fitting, sizing
+from baton_workers.runner.devices import choose_placement, has_fp8, rank_devices, require_fp8, total_memory
 from baton_workers.runner.drafts.choose import choose_drafter
 from baton_workers.runner.mapping import CacheKeeper, map_pools
 from baton_workers.runner.rows import Rows
@@ -60,22 +61,15 @@ def build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on
 def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on_lost: Callable[[], object]) -> Rank:
     devices = rank_devices(settings)
     own = devices[groups.tensor.rank]
-    placement = placement_on(settings, own, groups)
-    device, budget = placement.device, sizing.CPU if own == memory.CPU else sizing.GPU
-    speculation = settings.speculative_config
-    family = read_family(folder, with_mtp=bool(speculation and speculation.method == "mtp"))
-    pools = family.pools(placement)
+    device = torch.device("cpu") if own == memory.CPU else torch.device("cuda", own)
+    placement = replace(choose_placement(settings, device, has_fp8(device)), groups=groups)
+    family = read_family(folder, settings.uses_mtp)
+    require_fp8(family, placement, has_fp8(device))
+    pools, speculation = family.pools(placement), settings.speculative_config
+    sizes, pool_pages = _plan(settings, folder, family, placement, max(map(devices.count, devices)))
+    if settings.load_format != "dummy":  # only now that nothing but the weights themselves can be wrong
+        checkpoint.fetch_weights(settings)
 
-    def limits(sizes: sizing.Sizes) -> Limits:
-        decode_tokens = sizes.sequences * sizes.width
-        return Limits(sizes.tokens, decode_tokens, sizes.context, int(settings.indexer_logits_mb * 2**20))
-
-    def step_bytes(sizes: sizing.Sizes) -> int:
-        return family.step_bytes(placement, limits(sizes))
-
-    weights, shared = family.weight_bytes(placement), family.shared_bytes(placement)
-    costs = sizing.Costs(family.vocab_size, family.max_positions, weights, pools, step_bytes, shared)
-    sizes, pool_pages = sizing.plan(settings, costs, total_memory(device), max(map(devices.count, devices)), budget)
     device_names = sorted(set(map(memory.device_name, devices)))
     wanted = memory.Geometry(_fingerprint(settings, folder, placement, pools), pools, pool_pages, device_names)
     cache, handle = _join(settings, owner, wanted)
@@ -87,7 +81,8 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
 
     workspace, backends = Workspace(device), (settings.decode_backend, settings.prefill_backend)
     keeper = CacheKeeper(cache, own, f"rank {groups.tensor.rank} of {groups.tensor.size}")
-    options = LoadOptions(placement, limits(sizes), workspace, *backends, keeper)
+    options = LoadOptions(placement, fitting.limits(settings, sizes), workspace, *backends, keeper)
+    log.info("loading %.1f GiB of weights", family.weight_bytes(placement) / sizing.GIB)
     model = family.load(None if settings.load_format == "dummy" else folder, options)
     workspace.lock()
     tables = PageTables(pools, pool_memory, sizes.sequences + 1, sizes.context, sizes.tokens)
@@ -101,10 +96,22 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
         if settings.decode_backend != "torch":  # the torch twins wait for the device
             # A graph attends with the decode back end, which must not stand in for a library that was asked for.
             if settings.decode_backend in OUR_BACKENDS and settings.prefill_backend in OUR_BACKENDS:
-                prompt_tokens = min(budget.graph_tokens, sizes.tokens)
+                prompt_tokens = min(sizing.GPU.graph_tokens, sizes.tokens)
             runner.capture_graphs(prompt_tokens)
     warm_up(runner, geometry, sizes, prompt_tokens)
     return Rank(runner, family, placement, model, cache, sizes, geometry)
+
+
+def _plan(
+    settings: WorkerSettings, folder: Path, family: Family, placement: Placement, ranks_a_device: int
+) -> tuple[sizing.Sizes, tuple[int, ...]]:
+    total = total_memory(placement.device)
+    try:
+        sizes, pool_pages = fitting.plan(settings, family, placement, total, ranks_a_device)
+    except sizing.NoRoomError as error:
+        config = checkpoint.read_json(folder / "config.json")
+        raise StartupError(f"{error}; {fitting.what_would_fit(settings, config, placement, total)}") from None
+    return sizes, pool_pages
 
 
 def _fingerprint(settings: WorkerSettings, folder: Path, placement: Placement, pools: tuple[Pool, ...]) -> Fingerprint:

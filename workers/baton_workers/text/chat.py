@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import orjson
 
 from baton_protocol.conversation import Function, Message, Templating
+from baton_protocol.errors import ApiError
 from baton_protocol.fields import refusal
+from baton_runtime.errors import StartupError
 from baton_workers.text.dialects import END_THINK, THINK
 from baton_workers.text.schemas import Json
 from baton_workers.text.templates import Template
@@ -23,8 +25,16 @@ class Rendered(NamedTuple):
 
 
 class Chat:
-    def __init__(self, template: Template, escape: Callable[[str], str], named_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, template: Template, escape: Callable[[str], str], named_tokens: dict[str, str], defaults: Json
+    ) -> None:
+        """`defaults` are variables for the template, over which a request's own win."""
         self.template, self._escape, self._named_tokens = template, escape, named_tokens
+        self._defaults: Json = {}
+        try:
+            self._defaults = self._variables(Templating(chat_template_kwargs=defaults))
+        except ApiError as error:
+            raise StartupError(f"--default-chat-template-kwargs: {error.message}") from None
 
     def render(self, messages: list[Message], request: Templating, *, offer_tools: bool = True) -> Rendered:
         messages = _results_in_call_order(messages)
@@ -98,7 +108,7 @@ class Chat:
         elif "thinking" in variables or "enable_thinking" in variables:
             raise refusal("chat_template_kwargs", "thinking and enable_thinking must be true or false")
         opens_turn = request.add_generation_prompt and not request.continue_final_message
-        return self._escaped(variables) | self._named_tokens | {"add_generation_prompt": opens_turn}
+        return self._defaults | self._escaped(variables) | self._named_tokens | {"add_generation_prompt": opens_turn}
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):

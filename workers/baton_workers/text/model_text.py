@@ -45,7 +45,8 @@ class ModelText:
             markup = {token for name, token in vocabulary.controls.items() if name in MARKUP_TOKENS}
             self.special_in_chat = self.special - markup
             template = choose_template(folder, settings, tokenizer_config, str(config.get("model_type")))
-            self._chat = Chat(template, vocabulary.escape, named) if template else None
+            if template:
+                self._chat = Chat(template, vocabulary.escape, named, settings.default_chat_template_kwargs)
         self.eos = _eos_tokens(folder, vocabulary, vocab_size)
         self._grammars = Grammars(vocabulary, self.eos) if vocabulary and self.eos else None
 

@@ -1,4 +1,4 @@
-"""A streaming client for any OpenAI-compatible server."""
+"""The server, which may be any that is OpenAI-compatible, and a streaming client for it."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -15,7 +15,7 @@ from baton_workers.models.families.glm import Glm
 from baton_workers.models.families.llama import Llama, Mistral, Qwen2
 from baton_workers.models.families.mtp import WithMtp
 from baton_workers.models.interface import Family
-from baton_workers.models.loading.checkpoint import read_json
+from baton_workers.models.loading.checkpoint import NVFP4_REFUSAL, is_nvfp4, read_json
 from baton_workers.models.loading.fields import first_fault
 
 # Each takes the content of config.json, and raises a ValueError that names the key at fault.
@@ -31,21 +31,32 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
 }
 
 
-def read_family(folder: Path, with_mtp: bool = False) -> Family:
+def config_path(place: Path) -> Path:
+    """`place` is a checkpoint's folder, or its config alone."""
+    return place if place.is_file() else place / "config.json"
+
+
+def read_family(place: Path, with_mtp: bool = False) -> Family:
     """`with_mtp` adds the checkpoint's multi-token-prediction layer."""
-    path, generation_path = folder / "config.json", folder / "generation_config.json"
+    path, generation_path = config_path(place), place / "generation_config.json"
     config = read_json(path)
     generation = read_json(generation_path) if generation_path.exists() else {}
     try:
-        family = _family_of(config.get("model_type"))(config | {"eos_token_ids": _end_tokens(config, generation)})
-        return _with_mtp(family, config["model_type"]) if with_mtp else family
+        if is_nvfp4(place, config):
+            raise ValueError(NVFP4_REFUSAL)
+        return family_of(config | {"eos_token_ids": _end_tokens(config, generation)}, with_mtp)
     except ValidationError as error:
         raise StartupError(f"{path}: {first_fault(error)}") from error
     except ValueError as error:
         raise StartupError(f"{path}: {error}") from error
 
 
-def _family_of(model_type: Any) -> Callable[[dict[str, Any]], Family]:
+def family_of(config: dict[str, Any], with_mtp: bool) -> Family:
+    family = _kind_of(config.get("model_type"))(config)
+    return _with_mtp(family, config["model_type"]) if with_mtp else family
+
+
+def _kind_of(model_type: Any) -> Callable[[dict[str, Any]], Family]:
     if model_type is None:
         raise ValueError("model_type is missing")
     if model_type == "deepseek_v41":

@@ -30,6 +30,10 @@ class DeepseekV4:
         self.vocab_size, self.max_positions = config.vocab_size, config.max_position_embeddings
         self.ropes = config.ropes()
 
+    @property
+    def has_fp8_weights(self) -> bool:
+        return self.config.fp8
+
     def pools(self, placement: Placement) -> tuple[Pool, ...]:
         _require_served(placement)
         return Pools(self.config, placement).declared()

@@ -27,6 +27,10 @@ class Stack(ABC):
         self.vocab_size, self.max_positions = config.vocab_size, config.max_position_embeddings
         self.layers = range(len(blocks))
 
+    @property
+    def has_fp8_weights(self) -> bool:
+        return self.config.fp8
+
     @abstractmethod
     def pools(self, placement: Placement) -> tuple[Pool, ...]: ...
 

@@ -2,26 +2,25 @@
 
 import hashlib
 import json
-from contextlib import suppress
+import logging
+import sys
 from pathlib import Path
 from typing import Any
 
 from baton_runtime.errors import StartupError
+from baton_runtime.settings.model import ModelSettings
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-# Downloaded after the optional files, so that having these means having those.
-REQUIRED_FILES = ["config.json", "tokenizer.json"]
-OPTIONAL_FILES = [
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "encoding/*.py",
-    INDEX_FILE,
-]
+QUANT_FILE = "hf_quant_config.json"
+CONFIG_FILES = ["config.json", "generation_config.json", QUANT_FILE]
+TEXT_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+SMALL_FILES = [*CONFIG_FILES, *TEXT_FILES, INDEX_FILE]
+NVFP4_REFUSAL = "Baton does not serve NVFP4 weights: use the model's fp8 checkpoint"
 SAMPLES = 2048
 SAMPLE_BYTES = 4096
+
+log = logging.getLogger(__name__)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -44,37 +43,50 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(map(str, names.values())))]
 
 
-def fetch(model: str, weights: bool) -> Path:
-    """The folder of `model`, which is a folder or a name on the Hugging Face Hub. A complete copy needs no network."""
-    folder = Path(model).expanduser()
-    if model and folder.is_dir():
+def fetch(settings: ModelSettings, patterns: list[str]) -> Path:
+    """The folder of `--model`, which is a folder or a name on the Hugging Face Hub.
+
+    A model stays at the commit that was first downloaded, so that a restarted worker serves what the others do.
+    """
+    model, folder = settings.model, Path(settings.model).expanduser()
+    if folder.is_dir():
         return folder
-    if not model or folder.exists() or model.startswith((".", "/", "~")):
+    if folder.exists() or model.startswith((".", "/", "~")):
         raise StartupError(f"the model '{model}' is not a folder")
 
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    import huggingface_hub as hub
 
-    with suppress(ValueError):  # a malformed name, which the download reports
-        if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
-            folder = Path(config).parent
-            needed = [folder / name for name in REQUIRED_FILES] + (weight_files(folder) if weights else [])
-            if all(path.exists() for path in needed):
-                return folder
+    if not sys.stderr.isatty():
+        hub.utils.disable_progress_bars()
+    revision, cache = settings.revision, settings.download_dir and Path(settings.download_dir).expanduser()
     try:  # The hub locks each file, so workers that start together download it once.
-        folder = Path(snapshot_download(model, allow_patterns=OPTIONAL_FILES))
-        last = REQUIRED_FILES + [str(path.relative_to(folder)) for path in weight_files(folder) if weights]
-        return Path(snapshot_download(model, allow_patterns=last))
-    except StartupError:
-        raise
+        if isinstance(config := hub.try_to_load_from_cache(model, "config.json", cache, revision), str):
+            revision = Path(config).parent.name
+        return Path(hub.snapshot_download(model, revision=revision, cache_dir=cache, allow_patterns=patterns))
     except Exception as error:  # the hub's own errors, its HTTP client's and the disk's share no other base
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise StartupError(f"the model '{model}' is not a folder, and downloading it failed: {reason}") from error
 
 
+def fetch_weights(settings: ModelSettings) -> Path:
+    folder = fetch(settings, SMALL_FILES)
+    missing = [str(path.relative_to(folder)) for path in weight_files(folder) if not path.exists()]
+    if missing and not Path(settings.model).expanduser().is_dir():
+        log.info("downloading the weights of %s", settings.model)
+        fetch(settings, missing)
+    return folder
+
+
+def is_nvfp4(folder: Path, config: dict[str, Any]) -> bool:
+    """Such a config may have no word of it."""
+    said = [config.get("quantization_config"), read_json(folder / QUANT_FILE) if (folder / QUANT_FILE).exists() else ""]
+    return "nvfp4" in str(said).lower()
+
+
 def identity(folder: Path) -> str:
     """A hash of the config, the tokenizer and evenly spaced samples of the weights. A copy elsewhere has the same."""
     digest = hashlib.sha256()
-    for name in REQUIRED_FILES:
+    for name in ("config.json", "tokenizer.json"):
         if (folder / name).exists():
             digest.update((folder / name).read_bytes())
     files = [path for path in weight_files(folder) if path.exists()]

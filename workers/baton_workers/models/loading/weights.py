@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -237,7 +238,7 @@ def _fp4_shapes(entry: Entry) -> tuple[tuple[int, int], tuple[int, int]]:
 def open_weights(
     folder: Path | None, naming: Naming, entries: dict[str, Entry], fp8: bool, options: LoadOptions
 ) -> Iterator[Weights]:
-    """Random ones without a `folder`. The first rank shows how many have been read."""
+    """Random ones without a `folder`. On a terminal, the first rank shows how many have been read."""
     weights: Weights
     placement = options.placement
     if folder is None:
@@ -247,8 +248,8 @@ def open_weights(
     if options.keeper:
         sizes = (entry.held_bytes(placement, weights.is_fp8(name)) for name, entry in entries.items())
         weights.kept = KeptWeights(options.keeper, sum(size + 2 * ALIGNMENT for size in sizes))
-    total, quiet = sum(entry.held_values for entry in entries.values()), placement.groups.tensor.rank > 0
-    # The delay keeps a load that is over at once out of the log.
+    total = sum(entry.held_values for entry in entries.values())
+    quiet = placement.groups.tensor.rank > 0 or not sys.stderr.isatty()
     with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, disable=quiet) as bar:
         weights.on_read = bar.update
         yield weights

@@ -1,0 +1,123 @@
+"""A card that is not there. Tensors have shapes and no data, and a kernel's launch only compiles it.
+
+The product's GPU path then runs on any machine that has Triton. That shows that its kernels compile for the card and
+fit its shared memory, and says nothing of their results.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from baton_kernels.workspace import Workspace
+from baton_runtime.settings.commands import WorkerSettings
+from baton_workers.engine.interface import SamplingParams
+from baton_workers.engine.sequence import NO_TOKENS
+from baton_workers.engine.step import Chunk, Masks, NewRow, StepPlan
+from baton_workers.models.interface import Family, LoadOptions
+from baton_workers.runner import fitting
+from baton_workers.runner.devices import choose_placement, has_fp8
+from baton_workers.runner.drafts.choose import choose_drafter
+from baton_workers.runner.rows import Rows
+from baton_workers.runner.runner import ModelRunner
+from baton_workers.runner.sizing import Sizes
+from baton_workers.runner.tables import PageTables
+
+
+class Card(NamedTuple):
+    name: str
+    major: int
+    minor: int
+    multi_processor_count: int
+    shared_memory_per_block_optin: int
+
+
+CARDS = {
+    "sm_80": Card("A100", 8, 0, 108, 166912),
+    "sm_89": Card("L40S", 8, 9, 142, 101376),
+    "sm_90": Card("H200", 9, 0, 132, 232448),
+    "sm_100": Card("B200", 10, 0, 148, 232448),
+}
+
+
+class _OnMeta(TorchFunctionMode):
+    """Whatever is made for the card goes to torch's device that holds no data."""
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def moved(value: object) -> object:
+            return "meta" if isinstance(value, torch.device) and value.type == "cuda" else value
+
+        if function is torch.Tensor.to and args[0].is_meta and args[1:2] == ("cpu",):
+            return torch.zeros_like(args[0], device="cpu")
+        options = {name: moved(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        return function(*map(moved, args), **options)
+
+
+class _NoGenerator:
+    def __init__(self, device: torch.device) -> None: ...
+
+    def manual_seed(self, seed: int) -> None: ...
+
+
+@contextlib.contextmanager
+def pretend(card: Card) -> Iterator[set[str]]:
+    """Gives the names of the kernels that have compiled so far. A process can pretend only one card."""
+    compiled: set[str] = set()
+    launch = JITFunction.run
+
+    def compile_only(function: JITFunction, *arguments: Any, **options: Any) -> Any:
+        kernel = launch(function, *arguments, **options | {"warmup": True})
+        needed = kernel.metadata.shared
+        assert needed <= card.shared_memory_per_block_optin, f"{kernel.name} needs {needed} bytes of shared memory"
+        compiled.add(kernel.name)
+        return kernel
+
+    target = GPUTarget("cuda", 10 * card.major + card.minor, 32)
+    pretended = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: card, get_current_stream=id
+    )
+    cuda = {
+        "get_device_properties": lambda _: card,
+        "get_device_capability": lambda _: (card.major, card.minor),
+        "get_device_name": lambda _: card.name,
+        "current_stream": mock.Mock(),
+    }
+    with (
+        mock.patch.object(driver, "_active", pretended),
+        mock.patch.dict(sys.modules, flashinfer=None, flash_mla=None),  # which would ask the card itself
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.object(torch, "Generator", _NoGenerator),
+        _OnMeta(),
+    ):
+        yield compiled
+
+
+def run_steps(family: Family, settings: WorkerSettings) -> dict[str, str]:
+    """On the pretended card: a long chunk, a short one beside decode rows, and those alone. Returns the back ends."""
+    device = torch.device("cuda", 0)
+    placement = choose_placement(settings, device, has_fp8(device))
+    speculation, pools, workspace = settings.speculative_config, family.pools(placement), Workspace(device)
+    width = 1 + speculation.num_speculative_tokens if speculation else 1
+    sizes = Sizes(family.vocab_size, pages=256, context=8192, tokens=4096, sequences=4, width=width)
+    model = family.load(None, LoadOptions(placement, fitting.limits(settings, sizes), workspace))
+    workspace.lock()
+    memory = [torch.empty(sizes.pages * pool.page_bytes, dtype=torch.uint8, device=device) for pool in pools]
+    tables = PageTables(pools, memory, sizes.sequences + 1, sizes.context, sizes.tokens)
+    rows = Rows(sizes.sequences, width, sizes.vocabulary, device)
+    drafter = choose_drafter(speculation, model, tables, rows, sizes.context) if speculation else None
+    runner = ModelRunner(model, tables, rows, drafter, sizes)
+    row = NewRow(0, sizes.context, np.zeros(1, np.int32), 1, SamplingParams(), None, [], 0, constrained=False)
+    for start, count, decode_rows in (4096, 4096, []), (0, 100, [1, 2]), (0, 0, [1, 2]):
+        chunks = [Chunk(0, start, np.zeros(count, np.int32), True, 0, NO_TOKENS)] if count else []
+        runner.launch(StepPlan([row], [], decode_rows, chunks, sizes.context, width, width - 1))
+        runner.draw(Masks({}))
+    return runner.backends

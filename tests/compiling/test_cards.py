@@ -1,0 +1,56 @@
+"""The GPU path compiles for each kind of card, from the model's load to the draw. No card is needed."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from testkit.share import v32_share
+
+pytest.importorskip("triton")
+
+PROGRAM = """
+import json, sys
+from baton_runtime.settings.commands import WorkerSettings
+from baton_workers.models.families import family_of
+from testkit import cardless
+
+card, config, flags = json.loads(sys.argv[1])
+settings = WorkerSettings(cluster_secret="x", **flags)
+with cardless.pretend(cardless.CARDS[card]) as compiled:
+    backends = cardless.run_steps(family_of(config, settings.uses_mtp), settings)
+print(json.dumps([backends["decode"], sorted(compiled)]))
+"""
+V32 = v32_share(layers=2) | {"n_routed_experts": 32, "num_nextn_predict_layers": 1}
+DEFAULT_MODEL = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+}
+MTP, NGRAM = ({"speculative_config": {"method": method, "num_speculative_tokens": 3}} for method in ("mtp", "ngram"))
+CASES = {
+    "sm_80 default": (DEFAULT_MODEL, NGRAM),
+    "sm_80 v32": (V32 | {"quantization_config": None}, {}),
+    "sm_89 default": (DEFAULT_MODEL, {}),
+    "sm_89 v32": (V32, {}),
+    "sm_90 v32": (V32, MTP),
+    "sm_100 v32": (V32, {}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_kernel_of_a_step_compiles_and_fits_the_shared_memory(name):
+    card = name.split()[0]
+    ran = subprocess.run(
+        [sys.executable, "-c", PROGRAM, json.dumps([card, *CASES[name]])], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    decode_backend, kernels = json.loads(ran.stdout.splitlines()[-1])
+    assert decode_backend.startswith("baton")
+    assert {"_rms_norm", "select_slots", "_decide"} <= set(kernels)

@@ -1,0 +1,148 @@
+"""Command lines and config files as vLLM's users write them."""
+
+import logging
+import re
+import shlex
+
+import pytest
+
+from baton_runtime import flags
+from baton_runtime.errors import StartupError
+from baton_runtime.settings.commands import RouterSettings, ServeSettings, WorkerSettings
+
+CONFIG = """\
+# As in vLLM's manual
+model: org/name
+host: "0.0.0.0"
+port: 6379
+tensor_parallel_size: 2
+max-model-len: 32k
+trust-remote-code: yes
+chat-template:
+cluster-secret: 0123
+cors-origin: [a, b]
+default-chat-template-kwargs:
+  enable_thinking: false
+speculative-config: '{"method": "mtp", "num_speculative_tokens": 2}'
+"""
+SAME = """org/name --host 0.0.0.0 --port 6379 -tp 2 --max-model-len 32000 --trust-remote-code --cluster-secret 0123
+--cors-origin a b --default-chat-template-kwargs '{"enable_thinking": false}'
+--speculative-config.method mtp --speculative_config.num_speculative_tokens=2"""
+
+
+def parse(line, kind=ServeSettings):
+    return flags.parse(kind, shlex.split(line), prog="baton serve")
+
+
+def refusal(line):
+    with pytest.raises(StartupError) as caught:
+        parse(line)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("org/name --port 1", "model", "org/name"),
+        ("--port 1 org/name", "model", "org/name"),
+        ("-tp 4", "tensor_parallel_size", 4),
+        ("-tp=4", "tensor_parallel_size", 4),
+        ("--max-model-len 32k", "max_model_len", 32_000),
+        ("--max_model_len=32K", "max_model_len", 32_768),
+        ("--max-model-len 25.6k", "max_model_len", 25_600),
+        ("--max-model-len -1", "max_model_len", None),
+        ("--max-num-batched-tokens 1M", "max_num_batched_tokens", 2**20),
+        ("--kv-cache-dtype fp8_e4m3", "kv_cache_dtype", "fp8"),
+        ("--kv-cache-dtype bfloat16", "kv_cache_dtype", "unquantized"),
+        ("--cors-origin a b --cors-origin c,d", "cors_origin", ["a", "b", "c", "d"]),
+        ("--chat-template=my_file.jinja", "chat_template", "my_file.jinja"),
+    ],
+)
+def test_vllms_spellings(line, name, value):
+    assert getattr(parse(line), name) == value
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--max-model-length 5", "--max-model-length is not a flag of baton serve; did you mean --max-model-len?"),
+        ("--api-kye=hush", "--api-kye is not a flag of baton serve; did you mean --api-key?"),
+        ("--enforce-eager", "--enforce-eager is not a flag of baton serve: see its --help"),
+        ("one --model two", "'one' belongs to no flag"),
+        ("one two", "'two' belongs to no flag"),
+        ("--max-model-len 32q", "--max-model-len '32q'"),
+        ("--gpu-memory-utilization 90", "less than or equal to 1"),
+        ("--no-enable-prefix-caching", "cannot be turned off"),
+        ("--default-chat-template-kwargs [1]", "--default-chat-template-kwargs [1]"),
+        ("--speculative-config.method --port 1", "--speculative-config.method needs a value"),
+        ("--speculative-config {} --speculative-config.method mtp", "not both"),
+        ("--config /absent.yaml", "cannot read --config /absent.yaml"),
+    ],
+)
+def test_a_mistake_is_named(line, words):
+    assert words in refusal(line)
+
+
+def test_each_unneeded_flag_gets_a_line(caplog):
+    with caplog.at_level(logging.INFO, "baton_runtime"):
+        parse("--enable-auto-tool-choice --tool-call-parser glm47 --reasoning-parser glm45").note_unneeded()
+    named = [message.partition(" is not needed: ")[0] for message in caplog.messages]
+    assert named == ["--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CONFIG.encode(),
+        CONFIG.replace("\n", "\r\n").encode("utf-8-sig"),
+        CONFIG.encode("utf-16"),
+        f"---\n{CONFIG}---\n".encode(),
+    ],
+    ids=["plain", "windows", "powershell", "markers"],
+)
+def test_a_config_file_means_what_its_flags_do(saved, tmp_path):
+    (tmp_path / "serve.yaml").write_bytes(saved)
+    assert parse(f"--config {tmp_path}/serve.yaml") == parse(SAME)
+
+
+def test_flags_and_variables_win_over_the_file(tmp_path, monkeypatch):
+    (tmp_path / "serve.yaml").write_text(CONFIG)
+    monkeypatch.setenv("BATON_PORT", "1")
+    settings = parse(f"other --config {tmp_path}/serve.yaml -tp 8")
+    assert (settings.model, settings.port, settings.tensor_parallel_size, settings.host) == ("other", 1, 8, "0.0.0.0")
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        (b"port: 1\nmax-model-length: 5", "line 2: max-model-length is not a flag; did you mean max-model-len?"),
+        (b"port: 1\n\nport: 2", "line 3: port is already on line 1"),
+        (b"port: eighty", "line 1: port 'eighty'"),
+        (b"port: [1, 2]", "line 1: port ['1', '2']"),
+        (b"port: 1\n\tapi-key: hush", "line 2: this is not YAML"),
+        (b"--port 1", "must hold a flag on each line"),
+        (b"# caf\xe9\nport: 1", "save it as UTF-8"),
+    ],
+)
+def test_a_fault_in_the_file_is_placed(saved, words, tmp_path):
+    (tmp_path / "serve.yaml").write_bytes(saved)
+    line = refusal(f"--config {tmp_path}/serve.yaml")
+    assert words in line and "hush" not in line
+
+
+def test_json_reaches_a_child():
+    settings = parse(SAME, WorkerSettings)
+    assert flags.parse(WorkerSettings, [*flags.to_argv(settings), "--cluster-secret=0123"]) == settings
+
+
+@pytest.mark.parametrize("kind", [ServeSettings, WorkerSettings, RouterSettings])
+def test_the_help_has_topics_and_examples_that_parse(kind, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("BATON_CLUSTER_SECRET", "secret")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "serve.yaml").write_text(CONFIG)
+    with pytest.raises(SystemExit):
+        parse("--help", kind)
+    shown = capsys.readouterr().out
+    assert re.search(r"^[A-Z].*:\n  --", shown, re.MULTILINE)
+    examples = re.findall(r"^  baton \w+(.*)", shown, re.MULTILINE)
+    assert len({parse(example, kind).model_dump_json() for example in examples}) > 1

@@ -1,0 +1,60 @@
+"""Whether a model fits its devices, from its config alone, and what would fit if it does not."""
+
+from dataclasses import replace
+from typing import Any
+
+from baton_kernels.dense.interface import WEIGHT_BLOCK
+from baton_kernels.spec import Limits
+from baton_runtime.errors import StartupError
+from baton_runtime.settings.commands import WorkerSettings
+from baton_workers.models.families import family_of
+from baton_workers.models.interface import Family, Placement
+from baton_workers.parallel.groups import Group, Groups
+from baton_workers.runner import sizing
+
+RANKS = (1, 2, 4, 8)  # that one host has GPUs for
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [WEIGHT_BLOCK, WEIGHT_BLOCK]}
+
+
+def limits(settings: WorkerSettings, sizes: sizing.Sizes) -> Limits:
+    return Limits(sizes.tokens, sizes.sequences * sizes.width, sizes.context, int(settings.indexer_logits_mb * 2**20))
+
+
+def plan(
+    settings: WorkerSettings, family: Family, placement: Placement, memory: int, ranks_a_device: int = 1
+) -> tuple[sizing.Sizes, tuple[int, ...]]:
+    """As `sizing.plan`."""
+    costs = sizing.Costs(
+        vocabulary=family.vocab_size,
+        max_positions=family.max_positions,
+        weights=family.weight_bytes(placement),
+        pools=family.pools(placement),
+        step=lambda sizes: family.step_bytes(placement, limits(settings, sizes)),
+        shared_weights=family.shared_bytes(placement),
+    )
+    budget = sizing.CPU if placement.device.type == "cpu" else sizing.GPU
+    return sizing.plan(settings, costs, memory, ranks_a_device, budget)
+
+
+def on_ranks(placement: Placement, count: int) -> Placement:
+    return replace(placement, groups=Groups(tensor=Group(0, count), experts=Group(0, count)))
+
+
+def what_would_fit(
+    settings: WorkerSettings, config: dict[str, Any], placement: Placement, memory: int, sizes: tuple[int, ...] = RANKS
+) -> str:
+    """The end of a refusal. It tries the tensor-parallel `sizes`, and then the same model in fp8."""
+    if placement.device.type == "cpu":
+        return "choose a smaller model, or a GPU"
+    variants = {"": config}
+    if not config.get("quantization_config"):
+        fp8_name = f"an fp8 checkpoint, such as {settings.model.rstrip('/').removesuffix('.json')}-FP8 if there is one,"
+        variants[fp8_name] = config | {"quantization_config": FP8_BLOCKS}
+    for name, variant in variants.items():
+        for count in sizes:
+            try:
+                plan(settings, family_of(variant, settings.uses_mtp), on_ranks(placement, count), memory)
+            except (StartupError, ValueError):
+                continue
+            return f"{name or 'it'} fits with --tensor-parallel-size {count}"
+    return f"nor does it fit {max(sizes)} such GPUs{', even in fp8' if len(variants) > 1 else ''}: it needs larger ones"
