@@ -4,8 +4,9 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
 PINS := $(if $(GPU),.venv/constraints-gpu.txt,constraints.txt)
 INSTALL := $(BIN)/pip install --quiet --constraint $(PINS) --editable
-# `make quick` leaves out these folders, whose tests start servers with real models.
-SLOW := tests/e2e tests/ops tests/surface benchmarks/tests
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+# `make quick` leaves out the tests that start servers with real models, or compile kernels.
+SLOW := tests/compiling tests/e2e tests/ops tests/surface benchmarks/tests
 
 .PHONY: serve test quick
 
@@ -17,10 +18,10 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 quick: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore=,$(SLOW)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(SLOW)) $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,10 +1,13 @@
 """The adapter on the trained default model, which is downloaded on first use."""
 
+import huggingface_hub
 import pytest
 import torch
 from tokenizers import Tokenizer
 
-from baton_workers.models.loading.checkpoint import fetch
+from baton_runtime.errors import StartupError
+from baton_runtime.settings.model import ModelSettings
+from baton_workers.models.loading.checkpoint import SMALL_FILES, fetch, fetch_weights
 from testkit.checkpoints import CORPUS, reference_logits
 from tests.models.harness import Harness
 
@@ -14,7 +17,7 @@ TOP_K = 128
 
 @pytest.fixture(scope="module")
 def folder():
-    return fetch(MODEL, weights=True)
+    return fetch_weights(ModelSettings(model=MODEL))
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +37,20 @@ def harness(folder, tmp_path_factory):
 
 
 def test_a_second_fetch_needs_no_network(folder, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
-    assert fetch(MODEL, weights=True) == folder
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert fetch_weights(ModelSettings(model=MODEL)) == folder
     assert {"tokenizer_config.json", "generation_config.json"} <= {path.name for path in folder.iterdir()}
+
+
+def test_a_cache_that_another_tool_half_filled_is_completed_in_the_place_given(folder, tmp_path):
+    for name in "config.json", "tokenizer.json":
+        huggingface_hub.hf_hub_download(MODEL, name, cache_dir=tmp_path)
+    found = fetch(ModelSettings(model=MODEL, download_dir=str(tmp_path)), SMALL_FILES)
+    assert found.is_relative_to(tmp_path)
+    assert (found / "tokenizer_config.json").exists() and not (found / "model.safetensors").exists()
+    assert fetch(ModelSettings(model=MODEL, revision=folder.name), SMALL_FILES) == folder
+    with pytest.raises(StartupError, match="downloading it failed"):
+        fetch(ModelSettings(model=MODEL, revision="no-such-branch"), SMALL_FILES)
 
 
 def test_the_fp8_cache_keeps_the_predictions_and_their_bits_in_any_chunking(folder, tokenizer, harness):

@@ -31,10 +31,9 @@ def start_own_cache(settings: WorkerSettings) -> WorkerSettings:
 
 def read_text(settings: WorkerSettings) -> ModelText:
     folder = checkpoint.fetch(settings, checkpoint.SMALL_FILES)
-    path = folder / "config.json"
-    vocab_size = checkpoint.read_json(path).get("vocab_size")
-    if type(vocab_size) is not int or vocab_size < 1:
-        raise StartupError(f"{path}: vocab_size must be a positive integer, not {vocab_size!r}")
+    config = checkpoint.read_json(path := folder / "config.json")
+    if type(vocab_size := config.get("vocab_size")) is not int or vocab_size < 1:
+        raise StartupError(f"{path} has no vocab_size, so Baton cannot serve its {config.get('model_type')!r} model")
     return ModelText(folder, settings, vocab_size)
 
 

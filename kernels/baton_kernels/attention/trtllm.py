@@ -38,9 +38,7 @@ def _build_module() -> None:
         build()
     except Exception as error:  # an assertion for a failed download, and anything from the compiler
         reason = str(error).strip().partition("\n")[0]
-        raise UnsupportedError(
-            f"the {NAME} attention back end needs nvcc and NVIDIA's kernels online: {reason}"
-        ) from error
+        raise UnsupportedError(f"the {NAME} attention back end needs nvcc and the internet: {reason}") from error
 
 
 class TrtllmSparse:

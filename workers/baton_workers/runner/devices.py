@@ -48,7 +48,7 @@ def use_device(settings: WorkerSettings, rank: int) -> list[int]:
 
 
 def _why_no_gpu() -> str:
-    """In torch's words: that the driver is too old for it, that it was built without CUDA, or that no GPU is visible."""
+    """In torch's words: that the driver is too old, that it was built without CUDA, or that no GPU is visible."""
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:

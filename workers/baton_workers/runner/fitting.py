@@ -1,6 +1,7 @@
 """Whether a model fits its devices, from its config alone, and what would fit if it does not."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from baton_kernels.dense.interface import WEIGHT_BLOCK
@@ -40,21 +41,19 @@ def on_ranks(placement: Placement, count: int) -> Placement:
     return replace(placement, groups=Groups(tensor=Group(0, count), experts=Group(0, count)))
 
 
-def what_would_fit(
-    settings: WorkerSettings, config: dict[str, Any], placement: Placement, memory: int, sizes: tuple[int, ...] = RANKS
-) -> str:
-    """The end of a refusal. It tries the tensor-parallel `sizes`, and then the same model in fp8."""
+def what_would_fit(settings: WorkerSettings, config: dict[str, Any], placement: Placement, memory: int) -> str:
+    """The end of a refusal. It tries more ranks, and then the same model in fp8."""
     if placement.device.type == "cpu":
         return "choose a smaller model, or a GPU"
     variants = {"": config}
     if not config.get("quantization_config"):
-        fp8_name = f"an fp8 checkpoint, such as {settings.model.rstrip('/').removesuffix('.json')}-FP8 if there is one,"
-        variants[fp8_name] = config | {"quantization_config": FP8_BLOCKS}
+        example = "" if Path(settings.model).exists() else f", such as {settings.model}-FP8 if there is one,"
+        variants[f"an fp8 checkpoint{example}"] = config | {"quantization_config": FP8_BLOCKS}
     for name, variant in variants.items():
-        for count in sizes:
+        for count in RANKS:
             try:
                 plan(settings, family_of(variant, settings.uses_mtp), on_ranks(placement, count), memory)
             except (StartupError, ValueError):
                 continue
             return f"{name or 'it'} fits with --tensor-parallel-size {count}"
-    return f"nor does it fit {max(sizes)} such GPUs{', even in fp8' if len(variants) > 1 else ''}: it needs larger ones"
+    return f"nor does it fit {max(RANKS)} such GPUs{', even in fp8' if len(variants) > 1 else ''}: it needs larger ones"

@@ -107,11 +107,10 @@ def _plan(
 ) -> tuple[sizing.Sizes, tuple[int, ...]]:
     total = total_memory(placement.device)
     try:
-        sizes, pool_pages = fitting.plan(settings, family, placement, total, ranks_a_device)
+        return fitting.plan(settings, family, placement, total, ranks_a_device)
     except sizing.NoRoomError as error:
         config = checkpoint.read_json(folder / "config.json")
         raise StartupError(f"{error}; {fitting.what_would_fit(settings, config, placement, total)}") from None
-    return sizes, pool_pages
 
 
 def _fingerprint(settings: WorkerSettings, folder: Path, placement: Placement, pools: tuple[Pool, ...]) -> Fingerprint:

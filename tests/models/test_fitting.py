@@ -1,0 +1,92 @@
+"""What is known before a weight is read: `baton plan`, and a worker's refusals."""
+
+import json
+import re
+import shlex
+from unittest import mock
+
+import pytest
+import torch
+
+from baton_runtime import flags
+from baton_runtime.settings.commands import PlanSettings, ServeSettings, WorkerSettings
+from baton_workers import planner
+from baton_workers.models.families import read_family
+from baton_workers.models.loading import checkpoint
+from baton_workers.parallel.groups import Groups
+from baton_workers.runner import devices, startup
+from testkit.configs import slice_config
+from tests.models.checks import refusal
+
+V32 = slice_config(layers=61) | {"first_k_dense_replace": 3}
+BF16 = V32 | {"quantization_config": None}
+SMALL = slice_config(layers=2) | {"quantization_config": None, "n_routed_experts": 16}
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """The config stands for a hub model's."""
+    monkeypatch.setattr(checkpoint, "fetch", lambda *_: tmp_path)
+
+    def run(config, line):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return planner.report(flags.parse(PlanSettings, shlex.split(line)))
+
+    return run
+
+
+def test_v32_on_eight_h200s_has_the_tokens_that_its_arithmetic_gives(plan):
+    _, sharing, colocated = plan(V32, "org/v32 --gpu H200 --gpus 8 --max-model-len 128k").splitlines()
+    tokens = [int(re.search(r"1 x ([\d,]+)", row)[1].replace(",", "")) for row in (sharing, colocated)]
+    assert tokens[0] < tokens[1] == pytest.approx((0.94 * 139 - 80.3 - 9.1) * 2**30 / 48068, rel=0.03)
+    settings = flags.parse(ServeSettings, shlex.split(colocated.partition("baton serve")[2]))
+    assert (settings.model, settings.workers, settings.max_model_len) == ("org/v32", [("both", 8)], 128_000)
+
+
+def test_every_layout_of_a_small_model_uses_all_the_gpus(plan):
+    rows = plan(SMALL, "org/small --gpu a100 --gpus 4").splitlines()[1:]
+    workers = [flags.parse(ServeSettings, shlex.split(row.partition("baton serve")[2])).workers for row in rows]
+    assert [sum(ranks for _, ranks in each) for each in workers] == [4, 4, 4, 4, 8, 4]
+
+
+@pytest.mark.parametrize(
+    ("config", "line", "words"),
+    [
+        (
+            BF16,
+            "org/big --gpu h200 --gpus 8",
+            "such as org/big-FP8 if there is one, fits with --tensor-parallel-size 8",
+        ),
+        (V32, "org/v32 --gpu h200 --gpus 2", "it fits with --tensor-parallel-size 8"),
+        (V32, "org/v32 --gpu h100 --gpus 8", "nor does it fit 8 such GPUs"),
+        (V32, "org/v32 --gpu a100 --gpus 8", "use a bfloat16 checkpoint"),
+        (SMALL, "org/small --gpu a100 --kv-cache-dtype fp8", "leave out --kv-cache-dtype"),
+        (SMALL, "org/small --gpu h200 --max-model-len 10m", "more than the model's"),
+        (BF16, "nvidia/Big-NVFP4 --gpu b200 --gpus 8", "does not serve NVFP4"),
+        (BF16 | {"quantization_config": {"quant_algo": "NVFP4"}}, "org/big --gpu b200", "does not serve NVFP4"),
+    ],
+)
+def test_a_refusal_names_what_would_work(plan, config, line, words):
+    assert words in refusal(plan, config, line)
+
+
+def test_nvfp4_is_known_by_its_own_file_when_the_config_says_bfloat16(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(BF16))
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert "does not serve NVFP4" in refusal(read_family, tmp_path)
+
+
+def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(BF16))
+    monkeypatch.setattr(checkpoint, "fetch_weights", fetch_weights := mock.Mock())
+    settings = WorkerSettings(cluster_secret="x", model="org/big", device="cpu")
+    assert "does not fit" in refusal(startup.build, settings, tmp_path, Groups(), "owner", print)
+    assert not fetch_weights.called
+
+
+def test_beside_a_driver_that_torch_cannot_use_the_log_says_why_the_cpu_was_chosen(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(devices, "NVIDIA_DRIVER", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError("The NVIDIA driver\nis too old")))
+    devices.use_device(WorkerSettings(cluster_secret="x"), 0)
+    assert caplog.messages == ["running on the CPU, though there is an NVIDIA driver: The NVIDIA driver is too old"]
