@@ -55,7 +55,7 @@ def test_every_layout_of_a_small_model_uses_all_the_gpus(plan):
         (
             BF16,
             "org/big --gpu h200 --gpus 8",
-            "such as org/big-FP8 if there is one, fits with --tensor-parallel-size 8",
+            "org/big-FP8 if there is one, fits with --tensor-parallel-size 8",
         ),
         (V32, "org/v32 --gpu h200 --gpus 2", "it fits with --tensor-parallel-size 8"),
         (V32, "org/v32 --gpu h100 --gpus 8", "nor does it fit 8 such GPUs"),

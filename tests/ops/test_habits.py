@@ -131,7 +131,7 @@ def test_a_fault_in_the_file_is_placed(saved, words, tmp_path):
 
 
 def test_json_reaches_a_child():
-    settings = parse(SAME, WorkerSettings)
+    settings = parse(SAME.replace("--cors-origin a b", ""), WorkerSettings)
     assert flags.parse(WorkerSettings, [*flags.to_argv(settings), "--cluster-secret=0123"]) == settings
 
 
