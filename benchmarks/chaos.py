@@ -41,7 +41,7 @@ PREFILL, DECODE = 1, 2  # a lost prefill worker is waited for, and a lost decode
 VICTIMS = {"decode": 6, "prefill": 3, "cache": 1}  # the odds of each
 CACHE_FIGURES = "pages_in_use", "leases", "leases_expired", "bytes_pulled", "pulls_failed", "host_bytes_loaded"
 STUCK_SECONDS = 10  # so that a frozen rank does not cost a minute
-FLAT = 1.1  # the most growth after a run's first quarter: a worker's heap steps up when it meets a larger batch
+FLAT = 1.1  # the most growth once each awkward load has run: a heap steps up when it meets a larger batch
 
 
 class ChaosSettings(Settings):
@@ -75,11 +75,10 @@ class Memory:
                 memory = process.memory_info()
                 self.samples.setdefault((name, process.pid), []).append((memory.rss - memory.shared) / 2**20)
 
-    def sizes(self) -> dict[str, tuple[int, int]]:
-        """The most in the run's first quarter, and the size at its end, for the processes that lived through it all."""
-        quarter = self.count // 4 + 1
+    def sizes(self, rounds: int) -> dict[str, tuple[int, int]]:
+        """The most in the first `rounds`, and the size at the end, for the processes that lived through it all."""
         return {
-            f"{name} {pid}": (round(max(sizes[:quarter])), round(sizes[-1]))
+            f"{name} {pid}": (round(max(sizes[:rounds])), round(sizes[-1]))
             for (name, pid), sizes in self.samples.items()
             if len(sizes) == self.count
         }
@@ -179,7 +178,7 @@ class Chaos:
             "streams_resumed": self.router.metric("baton:resumes_total"),
             "prefills_skipped": self.router.metric("baton:prefill_skipped_total"),
             **{name: sum(cache[name] for cache in self.caches.values()) for name in CACHE_FIGURES},
-            "memory_mib": {"undisturbed": calm.sizes(), "disturbed": stormy.sizes()},
+            "memory_mib": {"undisturbed": calm.sizes(len(names)), "disturbed": stormy.sizes(len(names))},
         }
 
 
