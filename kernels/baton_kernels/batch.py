@@ -38,6 +38,17 @@ class Batch:
     def decode_tokens(self) -> int:
         return len(self) - sum(span.count for span in self.spans)
 
+    def part(self, rows: slice) -> "Batch":
+        """Consecutive tokens. The tensors are copies, since Triton compiles anew for a pointer that is not aligned."""
+        spans, start = [], self.decode_tokens
+        for span in self.spans:
+            end = start + span.count
+            first, last = max(start, rows.start), min(end, rows.stop)
+            if first < last:
+                spans.append(Span(span.sequence, last - first, span.context - (end - last)))
+            start = end
+        return Batch(self.positions[rows].clone(), self.sequences[rows].clone(), self.max_context, tuple(spans))
+
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Work that every layer of the step would repeat, such as a plan or an index, done on first use."""
         if key not in self._memo:

@@ -12,10 +12,11 @@ pytestmark = pytest.mark.gpu
 PROMPTS = [prompt(length) for length in (1, 9, 28, 128, 211)]
 
 
-def test_two_tensor_parallel_ranks_give_transformers_tokens(tmp_path):
+@pytest.mark.parametrize("experts", ["--enable-expert-parallel", "--no-enable-expert-parallel"])
+def test_two_tensor_parallel_ranks_give_transformers_tokens(tmp_path, experts):
     folder = make_checkpoint("v32", tmp_path)
     with Cluster() as cluster:
-        worker = cluster.worker("both", "--model", folder, *EXACT, "--tensor-parallel-size=2", "--gpus=0,0")
+        worker = cluster.worker("both", "--model", folder, *EXACT, "--tensor-parallel-size=2", "--gpus=0,0", experts)
         wanted = [greedy(folder, ids, COUNT) for ids in PROMPTS]
         assert together(worker.wait_ready(), PROMPTS) == wanted
         assert "connected by nccl" in worker.log()

@@ -1,20 +1,23 @@
 """Several gloo ranks beside one."""
 
 import datetime
+import json
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from baton_kernels.batch import Batch, Span
 from baton_runtime.errors import StartupError
 from baton_workers.models.families import read_family
 from baton_workers.parallel.groups import Group, Groups
 from testkit.checkpoints import TOP_K
+from testkit.configs import slice_config
 from tests.models.files import copy_with
 from tests.models.harness import Harness, random_tokens
 
 TOKENS = random_tokens(100)
-CHUNKS = [20, 75]
+CHUNKS = [20, 73, 2]  # the last has fewer rows than there are ranks
 
 
 def run_rank(rank, size, cases, scratch):
@@ -22,7 +25,12 @@ def run_rank(rank, size, cases, scratch):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{scratch}/store", timeout, world_size=size, rank=rank)
     everyone = Group(rank, size)
-    splits = {"all": Groups(everyone, everyone), "experts": Groups(experts=everyone), "others": Groups(tensor=everyone)}
+    splits = {
+        "all": Groups(everyone, everyone),
+        "whole experts": Groups(everyone, everyone, whole_experts=True),
+        "experts": Groups(experts=everyone),
+        "others": Groups(tensor=everyone),
+    }
     logits = [
         Harness(folder, padded=padded, groups=splits[split]).run(TOKENS, CHUNKS) for folder, padded, split in cases
     ]
@@ -38,8 +46,8 @@ def test_ranks_together_equal_one(checkpoint, fp8_checkpoint, quantised_v4, tmp_
     if size == 2:
         folders += [checkpoint("glm"), checkpoint("glm52"), fp8_checkpoint[0], checkpoint("v4"), quantised_v4(False)[0]]
     cases = [(folder, False, "all") for folder in folders] + [(adapted, True, "all")]
-    cases += [(checkpoint("v32"), False, split) for split in ("experts", "others")]
-    cases += [(checkpoint("v4"), False, "experts")]
+    cases += [(checkpoint("v32"), False, split) for split in ("experts", "others", "whole experts")]
+    cases += [(checkpoint("v4"), False, "whole experts" if size == 2 else "experts")]
     torch.multiprocessing.spawn(run_rank, (size, cases, tmp_path), nprocs=size)
 
     first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(size))
@@ -58,6 +66,20 @@ def test_a_rank_reads_only_its_share(checkpoint):
         held = sum(half[name].held_values for half in halves)
         replicated = any(word in name for word in ("norm", "indexer", "_a_proj", "mlp.gate."))
         assert held == entry.held_values * (2 if replicated else 1), name
+
+
+@pytest.mark.parametrize(("whole", "experts", "columns"), [(False, 256, 256), (True, 32, 2048)])
+def test_a_rank_of_v32_has_a_slice_of_every_expert_or_some_whole(tmp_path, whole, experts, columns):
+    (tmp_path / "config.json").write_text(json.dumps(slice_config(layers=2)))
+    entries = read_family(tmp_path).manifest(Groups.tensor_parallel(3, 8, whole))
+    downs = [entry for name, entry in entries.items() if entry.routed and "down_proj" in name and entry.held_values]
+    assert [entry.held_shape for entry in downs] == [(7168, columns)] * experts
+
+
+def test_a_part_of_a_batch_has_the_pieces_of_its_spans():
+    positions = torch.tensor([9, 3, 4, 5, 0, 1])
+    part = Batch(positions, torch.tensor([0, 1, 1, 1, 2, 2]), 10, (Span(1, 3, 6), Span(2, 2, 2))).part(slice(2, 5))
+    assert (part.positions.tolist(), part.spans) == ([4, 5, 0], (Span(1, 2, 6), Span(2, 1, 1)))
 
 
 def test_sizes_that_cannot_be_split_are_refused_with_the_reason(checkpoint, fp8_checkpoint, tmp_path):

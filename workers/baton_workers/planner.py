@@ -57,7 +57,7 @@ def layouts(gpus: int) -> Iterator[Layout]:
 def _tokens(worker: WorkerSettings, layout: Layout, family: Family, placement: Placement, memory: int) -> int:
     """That one cache holds."""
     worker = worker.model_copy(update={"workers_per_device": layout.workers_per_device})
-    placement = fitting.on_ranks(placement, layout.ranks)
+    placement = fitting.on_ranks(worker, placement, layout.ranks)
     sizes, _ = fitting.plan(worker, family, placement, memory)
     page_tokens = block_tokens(family.pools(placement))
     return sizing.fit_context(worker, sizes, sizes.pages, page_tokens).pages * page_tokens

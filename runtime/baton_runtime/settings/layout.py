@@ -10,6 +10,7 @@ from baton_runtime.settings.base import Settings
 
 class RankSettings(Settings):
     tensor_parallel_size: int = Field(default=1, ge=1, description="ranks in a worker")
+    enable_expert_parallel: bool = Field(default=False, description="give each rank whole experts, not a slice of each")
 
 
 class PlacementSettings(Settings):

@@ -27,8 +27,8 @@ class Placement:
 
     def on_fullest_rank(self) -> "Placement":
         """No rank of a group holds more than the first, and every rank must arrive at the same sizes."""
-        tensor, experts = self.groups.tensor, self.groups.experts
-        return replace(self, groups=Groups(tensor=Group(0, tensor.size), experts=Group(0, experts.size)))
+        tensor, experts = Group(0, self.groups.tensor.size), Group(0, self.groups.experts.size)
+        return replace(self, groups=replace(self.groups, tensor=tensor, experts=experts))
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,12 @@ class Group:
         if self.size > 1:
             dist.barrier(self.handle)
 
+    def gather_rows(self, x: torch.Tensor) -> torch.Tensor:
+        """Every rank's `x`, one below the other. They have the same shape."""
+        rows = x.new_empty((self.size * len(x), *x.shape[1:]))
+        dist.all_gather(list(rows.chunk(self.size)), x.contiguous(), group=self.handle)
+        return rows
+
     def all_gather(self, x: torch.Tensor, total: int) -> torch.Tensor:
         """[rows, total] from each rank's columns `share(total)`."""
         if self.size == 1:
@@ -50,9 +56,10 @@ class Groups:
     tensor: Group = field(default_factory=Group)  # splits the heads, the dense MLPs and the vocabulary
     experts: Group = field(default_factory=Group)  # splits the routed experts
     hosts: Group = field(default_factory=Group)  # every rank, for tensors in the host's memory
+    whole_experts: bool = False  # a rank has some experts whole, and not a slice of each
 
     @classmethod
-    def tensor_parallel(cls, rank: int, size: int, handle: dist.ProcessGroup | None = None) -> "Groups":
-        """Every rank computes every token, so the same ranks split everything."""
-        everyone = Group(rank, size, handle)
-        return cls(tensor=everyone, experts=everyone)
+    def tensor_parallel(cls, rank: int, size: int, whole_experts: bool = False) -> "Groups":
+        """For sizing. Every rank computes every token, so the same ranks split everything."""
+        everyone = Group(rank, size)
+        return cls(tensor=everyone, experts=everyone, whole_experts=whole_experts)

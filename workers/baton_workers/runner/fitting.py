@@ -10,7 +10,7 @@ from baton_runtime.errors import StartupError
 from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.models.families import family_of
 from baton_workers.models.interface import Family, Placement
-from baton_workers.parallel.groups import Group, Groups
+from baton_workers.parallel.groups import Groups
 from baton_workers.runner import sizing
 
 RANKS = (1, 2, 4, 8)  # that one host has GPUs for
@@ -37,8 +37,8 @@ def plan(
     return sizing.plan(settings, costs, memory, ranks_a_device, budget)
 
 
-def on_ranks(placement: Placement, count: int) -> Placement:
-    return replace(placement, groups=Groups(tensor=Group(0, count), experts=Group(0, count)))
+def on_ranks(settings: WorkerSettings, placement: Placement, count: int) -> Placement:
+    return replace(placement, groups=Groups.tensor_parallel(0, count, settings.enable_expert_parallel))
 
 
 def what_would_fit(settings: WorkerSettings, config: dict[str, Any], placement: Placement, memory: int) -> str:
@@ -52,7 +52,7 @@ def what_would_fit(settings: WorkerSettings, config: dict[str, Any], placement: 
     for name, variant in variants.items():
         for count in RANKS:
             try:
-                plan(settings, family_of(variant, settings.uses_mtp), on_ranks(placement, count), memory)
+                plan(settings, family_of(variant, settings.uses_mtp), on_ranks(settings, placement, count), memory)
             except (StartupError, ValueError):
                 continue
             return f"{name or 'it'} fits with --tensor-parallel-size {count}"

@@ -62,6 +62,7 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     devices = rank_devices(settings)
     own = devices[groups.tensor.rank]
     device = torch.device("cpu") if own == memory.CPU else torch.device("cuda", own)
+    groups = replace(groups, whole_experts=settings.enable_expert_parallel)
     placement = replace(choose_placement(settings, device, has_fp8(device)), groups=groups)
     family = read_family(folder, settings.uses_mtp)
     require_fp8(family, placement, has_fp8(device))
@@ -80,7 +81,7 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     pool_memory = map_pools(own, handle)
 
     workspace, backends = Workspace(device), (settings.decode_backend, settings.prefill_backend)
-    keeper = CacheKeeper(cache, own, f"rank {groups.tensor.rank} of {groups.tensor.size}")
+    keeper = CacheKeeper(cache, own, f"rank {groups.tensor.rank} of {groups.tensor.size}, {groups.whole_experts=}")
     options = LoadOptions(placement, fitting.limits(settings, sizes), workspace, *backends, keeper)
     log.info("loading %.1f GiB of weights", family.weight_bytes(placement) / sizing.GIB)
     model = family.load(None if settings.load_format == "dummy" else folder, options)

@@ -15,6 +15,7 @@ from baton_workers.models.interface import Placement
 from baton_workers.models.layers.context import Context
 from baton_workers.models.layers.rope import RopeSpec
 from baton_workers.models.layers.routes import Route
+from baton_workers.models.layers.selection import select
 from baton_workers.models.loading.manifest import Entries
 from baton_workers.models.loading.weights import Weights
 from baton_workers.parallel.groups import Group
@@ -48,7 +49,9 @@ class Attention(ABC):
                 continue
             absorbed, index_queries = self.queries(q, for_indexer if route.selects else [], route)
             if index_queries and ctx.indexer:
-                selections[number] = ctx.indexer.select(*index_queries, cache, route.batch)
+                selections[number] = select(
+                    ctx.indexer, *index_queries, cache, route.batch, ctx.groups.tensor, ctx.spec.top_k
+                )
             attend = ctx.decode if route.way == "decode" else ctx.prefill
             results.append(self.read(attend(absorbed, cache, route.batch, selections[number])))
         heads = results[0] if len(results) == 1 else Activations(torch.cat([result.values for result in results]))

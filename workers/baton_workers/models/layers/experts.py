@@ -1,4 +1,4 @@
-"""A mixture of experts. A rank of the expert group holds whole routed experts, and the shared one is a split MLP."""
+"""A mixture of experts. The expert group splits the routed ones, and the shared one is a split MLP."""
 
 import torch
 
@@ -8,7 +8,7 @@ from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context
 from baton_workers.models.layers.mlp import MlpSpec, keep_stack, mlp_tensors
 from baton_workers.models.loading.fields import Count, CountOrZero, Flag, LayerKinds, Number, per_layer
-from baton_workers.models.loading.manifest import Entries, Entry, share, under
+from baton_workers.models.loading.manifest import Entries, Entry, ExpertShare, under
 from baton_workers.models.loading.weights import Weights
 from baton_workers.parallel.groups import Groups
 
@@ -57,7 +57,7 @@ class MoeSpec:
         for key in ("moe_intermediate_size", "num_experts_per_tok"):
             if not getattr(config, key):
                 raise ValueError(f"{key} is missing")
-        self.routing, self.hidden = routing, config.hidden_size
+        self.routing, self.hidden, self.fp8 = routing, config.hidden_size, config.fp8
         self.experts, self.width = config.n_routed_experts, config.moe_intermediate_size
         reachable = self.experts // routing.groups * routing.kept_groups
         if self.experts % routing.groups or not routing.top_k <= reachable <= self.experts:
@@ -71,13 +71,16 @@ class MoeSpec:
             yield "mlp.gate.e_score_correction_bias", Entry((self.experts,), "float32")
         if self.shared:
             yield from self.shared.tensors(groups)
-        mine = share(groups.experts, self.experts, "routed experts")
+        mine = self.share(groups)
         for expert in range(self.experts):
-            parts = None if expert in mine else ()
+            parts = mine.parts(expert)
             yield from under(f"mlp.experts.{expert}", mlp_tensors(self.hidden, self.width, parts, routed=True))
 
+    def share(self, groups: Groups) -> ExpertShare:
+        return ExpertShare.of(groups, self.experts, self.width, self.fp8)
+
     def token_bytes(self, groups: Groups, value_bytes: int) -> int:
-        routed = (self.routing.top_k + 1) * (4 * self.width + 2 * self.hidden)
+        routed = (self.routing.top_k + 1) * (4 * len(self.share(groups).columns) + 2 * self.hidden)
         shared = 4 * self.shared.width if self.shared else 0
         scores = 4 * self.experts  # float32
         return (routed + shared) * value_bytes + scores * 4
@@ -94,10 +97,10 @@ class MixtureOfExperts:
         self.router = Router(gate, bias, spec.routing)
         self.one_sum = ctx.groups.experts == ctx.groups.tensor  # the same ranks hold the routed and the shared terms
 
-        mine = self.group.share(spec.experts)
+        mine, columns = spec.share(ctx.groups)
         routed = [f"{block}.mlp.experts.{number}" for number in mine]
         shared = [f"{block}.{spec.shared.name}"] if spec.shared else []
-        is_narrow = self.one_sum and spec.width <= WIDEST_STACKED
+        is_narrow = self.one_sum and len(columns) <= WIDEST_STACKED
         stacked = [mlp for mlp in shared if is_narrow and _form(weights, mlp) == _form(weights, routed[0])]
         gate_up, down = map(ctx.dense.pack, keep_stack(weights, routed + stacked))
         self.experts = Experts(gate_up, down, mine.start, shared=bool(stacked))

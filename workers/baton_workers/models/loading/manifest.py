@@ -9,7 +9,7 @@ from baton_kernels.dense.interface import WEIGHT_BLOCK
 from baton_kernels.mixture.interface import FP4_GROUP
 from baton_runtime.errors import StartupError
 from baton_workers.models.interface import Placement
-from baton_workers.parallel.groups import Group
+from baton_workers.parallel.groups import Group, Groups
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -67,6 +67,22 @@ def share(group: Group, total: int, what: str, unit: int = 1) -> range:
     if (units := ceil_div(total, unit)) < group.size:
         raise StartupError(f"--tensor-parallel-size {group.size} is more than the model's {units} {what}")
     return group.share(total, unit)
+
+
+class ExpertShare(NamedTuple):
+    numbers: range
+    columns: range  # of each of those experts
+
+    @classmethod
+    def of(cls, groups: Groups, experts: int, width: int, fp8: bool) -> "ExpertShare":
+        """A slice of every expert keeps all ranks busy whichever are chosen. Experts too narrow for that stay whole."""
+        group, unit = groups.experts, WEIGHT_BLOCK if fp8 else 1
+        if groups.whole_experts or ceil_div(width, unit) < group.size:
+            return cls(share(group, experts, "routed experts"), range(width))
+        return cls(range(experts), group.share(width, unit))
+
+    def parts(self, expert: int) -> tuple[range, ...]:
+        return (self.columns,) if expert in self.numbers else ()
 
 
 def by_head(heads: Iterable[range], width: int) -> tuple[range, ...]:

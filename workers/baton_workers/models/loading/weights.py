@@ -119,7 +119,7 @@ class DummyWeights(Weights):
         spread = 1.0 if name == EMBEDDING else entry.shape[1] ** -0.5
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{name} {entry.ranges}".encode()))
         if entry.held_as == "fp4":
-            pairs, groups = (torch.empty(each, dtype=torch.uint8, device=self.device) for each in _fp4_shapes(entry))
+            pairs, groups = (torch.empty(each, dtype=torch.uint8, device=self.device) for each in _fp4_shapes(*shape))
             exponent = UE8M0_BIAS + round(math.log2(spread / DUMMY_FP4_SPREAD))
             return Weight(pairs.random_(generator=generator), groups.fill_(exponent))
         scales = None
@@ -193,7 +193,7 @@ class CheckpointWeights(Weights):
         """What the checkpoint must have for an entry: the tensor, and its scales if it has any."""
         scales = self.naming.scales_of(name)
         if entry.held_as == "fp4":
-            pairs, groups = _fp4_shapes(entry)
+            pairs, groups = _fp4_shapes(*entry.shape)
             return {name: _Form(pairs, ("I8",)), scales: _Form(groups, (UE8M0,))}
         if entry.held_as == "int32":
             return {name: _Form(entry.shape, ("I32", "I64"))}
@@ -203,9 +203,10 @@ class CheckpointWeights(Weights):
         return {name: _Form(entry.shape, FLOATS)}
 
     def _read(self, name: str, entry: Entry, dtype: torch.dtype) -> Weight:
-        if entry.held_as == "fp4":  # an expert is held whole
-            names = name, self.naming.scales_of(name)
-            return Weight(*(self.stored[each][:].view(torch.uint8).to(self.device, copy=True) for each in names))
+        if entry.held_as == "fp4":
+            return Weight(
+                self._fp4_slice(name, entry, 2), self._fp4_slice(self.naming.scales_of(name), entry, FP4_GROUP)
+            )
         values = self._slice(name, entry.dim, entry.ranges)
         if entry.held_as == "int32":
             if values.min() < 0 or values.max() >= entry.below:
@@ -221,6 +222,11 @@ class CheckpointWeights(Weights):
         scales = scales.repeat_interleave(WEIGHT_BLOCK, 0)[rows.start : rows.stop].repeat_interleave(WEIGHT_BLOCK, 1)
         return Weight((values.float() * scales[:, : values.shape[1]]).to(dtype))
 
+    def _fp4_slice(self, name: str, entry: Entry, columns_a_byte: int) -> torch.Tensor:
+        step = columns_a_byte if entry.dim else 1
+        parts = [range(part.start // step, part.stop // step) for part in entry.ranges]
+        return self._slice(name, entry.dim, parts).view(torch.uint8)
+
     def _slice(self, name: str, dim: int, parts: Sequence[range]) -> torch.Tensor:
         """A copy, so that the model does not depend on the file."""
         pieces = [self.stored[name][(slice(None),) * dim + (slice(part.start, part.stop),)] for part in parts]
@@ -228,9 +234,8 @@ class CheckpointWeights(Weights):
         return whole.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
 
-def _fp4_shapes(entry: Entry) -> tuple[tuple[int, int], tuple[int, int]]:
+def _fp4_shapes(rows: int, columns: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """Of its bytes and of its scales."""
-    rows, columns = entry.shape
     return (rows, columns // 2), (rows, columns // FP4_GROUP)
 
 

@@ -10,7 +10,7 @@ from baton_kernels.mixture.interface import Gate
 from baton_workers.models.layers.mlp import keep_stack, read_mlp
 from baton_workers.models.layers.v4.config import Config
 from baton_workers.models.layers.v4.context import Context
-from baton_workers.models.loading.manifest import Entries, Entry, share, under
+from baton_workers.models.loading.manifest import Entries, Entry, ExpertShare, share, under
 from baton_workers.models.loading.weights import Weights
 from baton_workers.parallel.groups import Groups
 
@@ -27,9 +27,9 @@ def expert_tensors(config: Config, layer: int, groups: Groups) -> Entries:
     unit, units = (WEIGHT_BLOCK, "fp8 blocks") if config.fp8 else (1, "rows")
     columns = share(groups.tensor, config.intermediate_size, f"{units} in the shared expert", unit)
     yield from under("shared_experts", _mlp_tensors(config, "matrix", (columns,), routed=False))
-    mine = share(groups.experts, experts, "routed experts")
+    mine = ExpertShare.of(groups, experts, config.intermediate_size, config.fp8)
     for expert in range(experts):
-        parts = None if expert in mine else ()
+        parts = mine.parts(expert)
         yield from under(f"experts.{expert}", _mlp_tensors(config, "fp4" if config.fp4 else "matrix", parts, True))
 
 
@@ -56,7 +56,7 @@ class MixtureOfExperts:
         )
         shared = weights.matrices(lambda: read_mlp(weights, f"{prefix}.shared_experts", GATE_UP_DOWN))
         self.shared_gate_up, self.shared_down = map(ctx.dense.pack, shared)
-        mine = ctx.groups.experts.share(config.n_routed_experts)
+        mine = ExpertShare.of(ctx.groups, config.n_routed_experts, config.intermediate_size, config.fp8).numbers
         gate_up, down = keep_stack(weights, [f"{prefix}.experts.{number}" for number in mine], GATE_UP_DOWN)
         self.experts = Experts(gate_up, down, mine.start)
 

@@ -1,0 +1,27 @@
+"""The indexer's work in a large step, split by rows among the ranks, each of which has all the keys."""
+
+import torch
+
+from baton_kernels.arithmetic import ceil_div
+from baton_kernels.batch import Batch
+from baton_kernels.indexer.interface import Indexer
+from baton_kernels.layout import LayerCache
+from baton_workers.parallel.groups import Group
+
+# For each rank, in a step without spans. Fewer would be scored as decode tokens are, without sharing their keys.
+FEWEST_ROWS = 256
+
+
+def select(
+    indexer: Indexer, q: torch.Tensor, weights: torch.Tensor, cache: LayerCache, batch: Batch, group: Group, top_k: int
+) -> torch.Tensor:
+    """What `indexer.select` gives for the whole batch."""
+    each = ceil_div(len(batch), group.size)
+    if group.size == 1 or (not batch.spans and each < FEWEST_ROWS):
+        return indexer.select(q, weights, cache, batch)
+    rows = slice(group.rank * each, (group.rank + 1) * each)
+    part = batch.once(select, lambda: batch.part(rows))
+    slots = q.new_empty((each, top_k), dtype=torch.int32)
+    if len(part):
+        slots[: len(part)] = indexer.select(q[rows], weights[rows], cache, part)
+    return group.gather_rows(slots)[: len(batch)]
