@@ -30,7 +30,7 @@ from testkit.cluster import Cluster, Endpoint
 
 Part = Literal["host", "restart", "gap", "conversations"]
 
-PAGE_TOKENS, SPARE_PAGES = 64, 76
+PAGE_TOKENS, SPARE_SHARE = 64, 1 / 16
 RUNS = 3
 CONVERSATIONS, TURNS, POOLS = 16, 3, 4  # together they take so many times the device's pool
 QUESTION_TOKENS, ANSWER_TOKENS, CLIENTS = 128, 64, 3
@@ -80,7 +80,7 @@ class Parts:
     def __init__(self, settings: KeepingSettings) -> None:
         self.settings, self._random = settings, random.Random(0)
         self._vocabulary = json.loads((settings.model / "config.json").read_bytes())["vocab_size"]
-        pages = settings.tokens // PAGE_TOKENS + SPARE_PAGES
+        pages = int(settings.tokens / PAGE_TOKENS * (1 + SPARE_SHARE))
         self._flags = ("--model", settings.model, "--num-pages", pages, "--max-num-seqs", 8)
         self._tier = ("--host-cache-gb", settings.host_cache_gb)
 
