@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from baton_runtime.settings.model import ModelSettings
-from baton_workers.models.loading.checkpoint import fetch_weights
+from baton_workers.models.loading.checkpoint import SMALL_FILES, fetch
 from testkit.checkpoints import reference_logits
 from testkit.cluster import Cluster
 from tests.e2e.answers import complete
@@ -56,7 +56,7 @@ def test_its_log_probabilities_are_near_those_of_transformers(router):
     fields = {"max_tokens": ANSWER_TOKENS, "temperature": 1, "seed": 0, "echo": True, "logprobs": 0}
     (choice,) = complete(router, ids, **fields)["choices"]
     tokens = ids + choice["token_ids"]
-    theirs = reference_logits(fetch_weights(ModelSettings()), tokens).log_softmax(1)
+    theirs = reference_logits(fetch(ModelSettings(), SMALL_FILES), tokens).log_softmax(1)
     ours = choice["logprobs"]["token_logprobs"]
     distances = [abs(ours[place] - theirs[place - 1, tokens[place]].item()) for place in range(1, len(tokens))]
     for part, values in [("prompt", distances[:PROMPT_TOKENS]), ("decoded", distances[PROMPT_TOKENS:])]:

@@ -1,5 +1,7 @@
 """The adapter on the trained default model, which is downloaded on first use."""
 
+from unittest import mock
+
 import huggingface_hub
 import pytest
 import torch
@@ -17,7 +19,9 @@ TOP_K = 128
 
 @pytest.fixture(scope="module")
 def folder():
-    return fetch_weights(ModelSettings(model=MODEL))
+    settings = ModelSettings(model=MODEL)
+    fetch_weights(settings, folder := fetch(settings, SMALL_FILES))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +40,12 @@ def harness(folder, tmp_path_factory):
     return Harness(narrow, "fp8")
 
 
-def test_a_second_fetch_needs_no_network(folder, monkeypatch):
+@pytest.mark.parametrize("asks_the_hub", [False, True])
+def test_a_second_fetch_needs_no_network(folder, monkeypatch, asks_the_hub):
+    if asks_the_hub:  # as the library's 1.x does, even for a commit that it has
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=OSError("Cannot reach it")))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert fetch_weights(ModelSettings(model=MODEL)) == folder
+    assert fetch(ModelSettings(model=MODEL), SMALL_FILES) == folder
     assert {"tokenizer_config.json", "generation_config.json"} <= {path.name for path in folder.iterdir()}
 
 

@@ -10,7 +10,7 @@ from baton_kernels.spec import Limits
 from baton_runtime.settings.model import ModelSettings
 from baton_workers.models.families import read_family
 from baton_workers.models.layers.rope import softmax_gain
-from baton_workers.models.loading.checkpoint import fetch_weights, identity
+from baton_workers.models.loading.checkpoint import SMALL_FILES, fetch, identity
 from baton_workers.parallel.groups import Groups
 from tests.models.checks import held_bytes, on_gpus, peak_bytes, refusal
 from tests.models.files import FP8_CONFIG, copy_with, edit_tensors
@@ -130,9 +130,9 @@ def test_a_cut_or_missing_shard_is_named(fp8_checkpoint, tmp_path):
 
 
 def test_a_folder_is_used_as_it_is_and_anything_else_local_is_refused(checkpoint, tmp_path):
-    assert fetch_weights(ModelSettings(model=str(checkpoint("v32")))) == checkpoint("v32")
+    assert fetch(ModelSettings(model=str(checkpoint("v32"))), SMALL_FILES) == checkpoint("v32")
     for model in (str(tmp_path / "absent"), str(checkpoint("v32") / "config.json"), "not a/valid/name"):
-        assert f"'{model}' is not a folder" in refusal(fetch_weights, ModelSettings(model=model))
+        assert f"'{model}' is not a folder" in refusal(fetch, ModelSettings(model=model), SMALL_FILES)
 
 
 def test_identity_follows_the_contents_and_not_the_path(checkpoint, tmp_path):

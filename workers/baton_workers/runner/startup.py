@@ -69,7 +69,7 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     pools, speculation = family.pools(placement), settings.speculative_config
     sizes, pool_pages = _plan(settings, folder, family, placement, max(map(devices.count, devices)))
     if settings.load_format != "dummy":  # only now that nothing but the weights themselves can be wrong
-        checkpoint.fetch_weights(settings)
+        checkpoint.fetch_weights(settings, folder)
 
     device_names = sorted(set(map(memory.device_name, devices)))
     wanted = memory.Geometry(_fingerprint(settings, folder, placement, pools), pools, pool_pages, device_names)

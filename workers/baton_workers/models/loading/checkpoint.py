@@ -16,6 +16,7 @@ QUANT_FILE = "hf_quant_config.json"
 CONFIG_FILES = ["config.json", "generation_config.json", QUANT_FILE]
 TEXT_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
 SMALL_FILES = [*CONFIG_FILES, *TEXT_FILES, INDEX_FILE]
+OPTIONAL_FILES = {*SMALL_FILES} - {"config.json", "tokenizer.json"}
 NVFP4_REFUSAL = "Baton does not serve NVFP4 weights: use the model's fp8 checkpoint"
 SAMPLES = 2048
 SAMPLE_BYTES = 4096
@@ -54,27 +55,32 @@ def fetch(settings: ModelSettings, patterns: list[str]) -> Path:
     if folder.exists() or model.startswith((".", "/", "~")):
         raise StartupError(f"the model '{model}' is not a folder")
 
-    import huggingface_hub as hub
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars
 
     if not sys.stderr.isatty():
-        hub.utils.disable_progress_bars()
+        disable_progress_bars()
     revision, cache = settings.revision, settings.download_dir and Path(settings.download_dir).expanduser()
+    cached = None
     try:  # The hub locks each file, so workers that start together download it once.
-        if isinstance(config := hub.try_to_load_from_cache(model, "config.json", cache, revision), str):
-            revision = Path(config).parent.name
-        return Path(hub.snapshot_download(model, revision=revision, cache_dir=cache, allow_patterns=patterns))
+        if isinstance(config := try_to_load_from_cache(model, "config.json", cache, revision), str):
+            cached = Path(config).parent
+            revision = cached.name
+        return Path(snapshot_download(model, revision=revision, cache_dir=cache, allow_patterns=patterns))
     except Exception as error:  # the hub's own errors, its HTTP client's and the disk's share no other base
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        if cached and all((cached / name).exists() for name in patterns if name not in OPTIONAL_FILES):
+            log.warning("using the cached files of %s, which the hub could not confirm as complete: %s", model, reason)
+            return cached
         raise StartupError(f"the model '{model}' is not a folder, and downloading it failed: {reason}") from error
 
 
-def fetch_weights(settings: ModelSettings) -> Path:
-    folder = fetch(settings, SMALL_FILES)
+def fetch_weights(settings: ModelSettings, folder: Path) -> None:
+    """Into the `folder` that has the small files."""
     missing = [str(path.relative_to(folder)) for path in weight_files(folder) if not path.exists()]
     if missing and not Path(settings.model).expanduser().is_dir():
         log.info("downloading the weights of %s", settings.model)
         fetch(settings, missing)
-    return folder
 
 
 def is_nvfp4(folder: Path, config: dict[str, Any]) -> bool:
