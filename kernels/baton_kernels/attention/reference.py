@@ -50,6 +50,19 @@ def decode_groups(batch: Batch, width: int, longest: int) -> list[tuple[Tokens, 
     return batch.once((decode_groups, width, longest), group)
 
 
+def _runs(batch: Batch) -> list[tuple[slice, Span]]:
+    """A CPU's decode tokens as spans, if they mostly come several to a sequence, as drafts do. Else none."""
+    runs: list[tuple[slice, Span]] = []
+    for token, (sequence, position) in enumerate(zip(batch.sequences.tolist(), batch.positions.tolist(), strict=True)):
+        if position < 0:
+            continue
+        start = token
+        if runs and (runs[-1][0].stop, runs[-1][1].sequence, runs[-1][1].context) == (token, sequence, position):
+            start = runs.pop()[0].start
+        runs.append((slice(start, token + 1), Span(sequence, token + 1 - start, position + 1)))
+    return runs if sum(span.count for _, span in runs) >= 2 * len(runs) else []
+
+
 def _attend_span(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor | None, scale: float, out: Tensor) -> None:
     """The last queries of a context attend to their `chosen` positions (-1 for none), or else to all so far.
 
@@ -101,7 +114,10 @@ class TorchAttention:
         return out
 
     def _decode(self, q: Tensor, cache: LayerCache, batch: Batch, slots: Tensor | None, out: Tensor) -> None:
-        if slots is None:
+        if q.is_cpu and (runs := batch.once(_runs, lambda: _runs(batch))):  # a span reads its context only once
+            for run, span in runs:
+                self._prefill(q[run], cache, span, None if slots is None else slots[run], out[run])
+        elif slots is None:
             for tokens, sequences, blocks, offsets, mask in batch.once(
                 TorchAttention, lambda: self._plan(cache, batch)
             ):
