@@ -29,6 +29,7 @@ class Batch:
     sequences: torch.Tensor  # int32 [tokens]: each token's row of the block tables
     max_context: int  # no position reaches this
     spans: tuple[Span, ...] = ()
+    together: int = 0  # the most tokens that a data-parallel member has in this step, if that is more than here
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:

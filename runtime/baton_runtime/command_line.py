@@ -16,7 +16,7 @@ from baton_runtime.errors import StartupError
 from baton_runtime.settings import base
 
 CONFIG = "config"
-SHORT_FLAGS = {"tensor_parallel_size": "-tp"}
+SHORT_FLAGS = {"tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 EPILOG = "Each --some-flag is also read from the variable BATON_SOME_FLAG."
 
 

@@ -21,3 +21,14 @@ def test_two_tensor_parallel_ranks_give_transformers_tokens(tmp_path, experts):
         assert together(worker.wait_ready(), PROMPTS) == wanted
         assert "connected by nccl" in worker.log()
         assert "CUDA graphs" in worker.log()
+
+
+def test_two_data_parallel_members_give_transformers_tokens_also_when_one_is_idle(tmp_path):
+    folder = make_checkpoint("v32", tmp_path)
+    with Cluster() as cluster:
+        flags = ("--model", folder, *EXACT, "-dp=2", "--master-port", cluster.free_port())
+        members = [cluster.worker("both", *flags, "--data-parallel-rank", rank) for rank in range(2)]
+        router = cluster.router(workers=members).wait_ready(workers=2)
+        wanted = [greedy(folder, ids, COUNT) for ids in PROMPTS]
+        assert together(members[1], PROMPTS) == together(router, PROMPTS, cache_salt="spread") == wanted
+        assert "CUDA graphs" in members[0].log()

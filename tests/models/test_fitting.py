@@ -36,17 +36,19 @@ def plan(tmp_path, monkeypatch):
 
 
 def test_v32_on_eight_h200s_has_the_tokens_that_its_arithmetic_gives(plan):
-    _, sharing, colocated = plan(V32, "org/v32 --gpu H200 --gpus 8 --max-model-len 128k").splitlines()
+    *_, sharing, colocated = plan(V32, "org/v32 --gpu H200 --gpus 8 --max-model-len 128k").splitlines()
     tokens = [int(re.search(r"1 x ([\d,]+)", row)[1].replace(",", "")) for row in (sharing, colocated)]
     assert tokens[0] < tokens[1] == pytest.approx((0.94 * 139 - 80.3 - 9.1) * 2**30 / 48068, rel=0.03)
     settings = flags.parse(ServeSettings, shlex.split(colocated.partition("baton serve")[2]))
-    assert (settings.model, settings.workers, settings.max_model_len) == ("org/v32", [("both", 8)], 128_000)
+    assert (settings.model, settings.workers, settings.max_model_len) == ("org/v32", [("both", 8, 1)], 128_000)
 
 
 def test_every_layout_of_a_small_model_uses_all_the_gpus(plan):
     rows = plan(SMALL, "org/small --gpu a100 --gpus 4").splitlines()[1:]
     workers = [flags.parse(ServeSettings, shlex.split(row.partition("baton serve")[2])).workers for row in rows]
-    assert [sum(ranks for _, ranks in each) for each in workers] == [4, 4, 4, 4, 8, 4]
+    used = [sum(ranks * members for _, ranks, members in each) for each in workers]
+    assert used == [8 if "sharing" in row else 4 for row in rows]
+    assert {each[0][1:] for each in workers} == {(1, 1), (1, 4), (2, 1), (2, 2), (4, 1)}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,8 @@ def test_every_layout_of_a_small_model_uses_all_the_gpus(plan):
             "org/big-FP8 if there is one, fits with --tensor-parallel-size 8",
         ),
         (V32, "org/v32 --gpu h200 --gpus 2", "it fits with --tensor-parallel-size 8"),
-        (V32, "org/v32 --gpu h100 --gpus 8", "nor does it fit 8 such GPUs"),
+        (V32, "org/v32 --gpu h100 --gpus 8", "it fits on two hosts"),
+        (BF16, "org/big --gpu l40s --gpus 8", "nor does it fit 16 such GPUs"),
         (V32, "org/v32 --gpu a100 --gpus 8", "use a bfloat16 checkpoint"),
         (SMALL, "org/small --gpu a100 --kv-cache-dtype fp8", "leave out --kv-cache-dtype"),
         (SMALL, "org/small --gpu h200 --max-model-len 10m", "more than the model's"),

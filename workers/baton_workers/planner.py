@@ -17,7 +17,7 @@ from baton_workers.models.loading import checkpoint
 from baton_workers.runner import fitting, sizing
 from baton_workers.runner.devices import FP8_CAPABILITY, choose_placement, require_fp8
 
-HERE = {"model", "gpu", "gpus"}  # the flags that are not passed on
+HERE = {"model", "gpu", "gpus", "tensor_parallel_size", "data_parallel_size"}  # the flags that are not passed on
 
 
 class Card(NamedTuple):
@@ -41,9 +41,10 @@ class Layout(NamedTuple):
     workers_per_device: int
     caches: int
     flags: str
+    members: int = 1
 
 
-def layouts(gpus: int) -> Iterator[Layout]:
+def layouts(gpus: int, has_experts: bool) -> Iterator[Layout]:
     for ranks in (count for count in fitting.RANKS if count <= gpus):
         groups = gpus // ranks
         if groups > 1:
@@ -52,11 +53,16 @@ def layouts(gpus: int) -> Iterator[Layout]:
         else:
             yield Layout("sharing GPUs", ranks, 2, 1, "--prefill 1 --decode 1")
         yield Layout("colocated", ranks, 1, groups, f"--colocated {groups}")
+        if groups > 1 and has_experts:
+            yield Layout("sharing GPUs", ranks, 2, groups, f"-dp {groups} --prefill 1 --decode 1", groups)
+            yield Layout("colocated", ranks, 1, groups, f"-dp {groups} --colocated 1", groups)
 
 
 def _tokens(worker: WorkerSettings, layout: Layout, family: Family, placement: Placement, memory: int) -> int:
     """That one cache holds."""
-    worker = worker.model_copy(update={"workers_per_device": layout.workers_per_device})
+    worker = worker.model_copy(
+        update={"workers_per_device": layout.workers_per_device, "data_parallel_size": layout.members}
+    )
     placement = fitting.on_ranks(worker, placement, layout.ranks)
     sizes, _ = fitting.plan(worker, family, placement, memory)
     page_tokens = block_tokens(family.pools(placement))
@@ -80,7 +86,7 @@ def report(settings: PlanSettings) -> str:
 
     more = [word for word in flags.to_argv(settings) if word[2:].partition("=")[0].replace("-", "_") in given]
     rows, refusal = [], None
-    for layout in layouts(settings.gpus):
+    for layout in layouts(settings.gpus, any(entry.routed for entry in family.manifest(placement.groups).values())):
         try:
             tokens = _tokens(worker, layout, family, placement, memory)
         except StartupError as error:

@@ -25,6 +25,7 @@ from baton_workers.engine.step import Runner
 from baton_workers.models.loading import checkpoint
 from baton_workers.parallel import lockstep
 from baton_workers.parallel.connect import connect
+from baton_workers.parallel.pace import Pace
 from baton_workers.parallel.ranks import Assignment, Ready, Refused
 from baton_workers.runner import startup
 from baton_workers.runner.devices import use_device
@@ -43,7 +44,7 @@ def main() -> None:
     watcher = threading.Thread(target=_end_with, args=(front_end,), daemon=True)
     watcher.start()
     try:
-        groups = connect(assignment, use_device(settings, assignment.rank))
+        groups = connect(settings, assignment, use_device(settings, assignment.rank))
         folder = checkpoint.fetch(settings, checkpoint.SMALL_FILES)
         rank = startup.build(settings, folder, groups, assignment.owner, lambda: lifetime.die("the cache has gone"))
     except StartupError as error:
@@ -88,7 +89,8 @@ def assemble_engine(
     drafts = DraftControl(sizes.width - 1, chained=Blocks.of(pools).lookahead > 0)
     scheduler = Scheduler(Holds(rank.cache, pools), sizes.tokens, sizes.sequences, drafts)
     inbox = Inbox(scheduler, rank.cache, LazyGrammars(folder, sizes.vocabulary).start)
-    return inbox, EngineLoop(inbox, scheduler, runner, send)
+    engines = rank.placement.groups.engines
+    return inbox, EngineLoop(inbox, scheduler, runner, send, Pace(engines) if engines.size > 1 else None)
 
 
 def _run_engine(rank: startup.Rank, runner: Runner, jobs: Channel[Command], folder: Path) -> None:

@@ -48,7 +48,7 @@ def place(ranks: list[int], gpus: int) -> list[tuple[int, ...]]:
         groups = gpus // widest
         starts = [(index % groups) * widest for index in range(len(ranks))]
     else:
-        raise StartupError(f"a tensor-parallel size of {widest} needs as many GPUs, and there are {gpus}")
+        raise StartupError(f"a worker of {widest} ranks needs as many GPUs, and there are {gpus}")
     return [tuple(range(start, start + count)) for start, count in zip(starts, ranks, strict=True)]
 
 
@@ -60,7 +60,15 @@ def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], 
         return {name: getattr(settings, name) for name in (*kind.model_fields, *everywhere)}
 
     router_port = reserve(settings.host, settings.port)  # only the router listens on --host
-    placed = place([ranks for _, ranks in settings.workers], gpus)
+    members: list[dict[str, Any]] = []  # each is started and watched as a worker of its own
+    placed: list[tuple[int, ...]] = []
+    sizes = [ranks * count for _, ranks, count in settings.workers]
+    for (role, ranks, count), own_gpus in zip(settings.workers, place(sizes, gpus), strict=True):
+        layout = {"role": role, "tensor_parallel_size": ranks, "data_parallel_size": count}
+        meeting = {"master_port": reserve(LOOPBACK, 0)} if count > 1 else {}
+        for member in range(count):
+            members.append(layout | meeting | {"data_parallel_rank": member})
+            placed.append(own_gpus[member * ranks : (member + 1) * ranks])
     groups = list(dict.fromkeys(placed))  # workers on the same GPUs share a cache
     for gpu in range(gpus):
         caches_here = sum(gpu in group for group in groups)
@@ -70,14 +78,13 @@ def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], 
     first_gpus = [group[0] if group else None for group in placed]
     workers = [
         WorkerSettings(
-            **passed_on(ModelSettings) | {"tensor_parallel_size": ranks},
-            role=role,
+            **passed_on(ModelSettings) | member,
             port=reserve(LOOPBACK, 0),
             cache=f"{LOOPBACK}:{caches[group].port}",
             gpus=list(group),
             workers_per_device=first_gpus.count(first_gpu),
         )
-        for (role, ranks), group, first_gpu in zip(settings.workers, placed, first_gpus, strict=True)
+        for member, group, first_gpu in zip(members, placed, first_gpus, strict=True)
     ]
     urls = [lifetime.http_url(worker.host, worker.port) for worker in workers]
     router = RouterSettings(**passed_on(GatewaySettings) | {"port": router_port}, worker=urls)

@@ -6,15 +6,19 @@ from collections.abc import Callable
 from baton_workers.engine.inbox import Inbox
 from baton_workers.engine.messages import Update
 from baton_workers.engine.scheduler import Scheduler, Step
-from baton_workers.engine.step import PendingResults, Runner
+from baton_workers.engine.step import PendingResults, Runner, StepPlan, Together
 
-RETRY_SECONDS = 0.005  # between requests for pages that another worker holds
+RETRY_SECONDS = 0.005  # between requests for pages that another worker holds, or for other members' steps
 HEARTBEAT_SECONDS = 0.25
+
+Pace = Callable[[StepPlan | None], Together | None]  # agrees on the next step with the other data-parallel members
 
 
 class EngineLoop:
-    def __init__(self, inbox: Inbox, scheduler: Scheduler, runner: Runner, send: Callable[[Update], None]) -> None:
-        self._inbox, self._scheduler, self._runner, self._send = inbox, scheduler, runner, send
+    def __init__(
+        self, inbox: Inbox, scheduler: Scheduler, runner: Runner, send: Callable[[Update], None], pace: Pace | None
+    ) -> None:
+        self._inbox, self._scheduler, self._runner, self._send, self._pace = inbox, scheduler, runner, send, pace
         self._previous: tuple[Step, PendingResults] | None = None
         self._idle = False
         self._sent_running, self._sent_at = 0, 0.0
@@ -25,7 +29,7 @@ class EngineLoop:
         Only its draw comes after, since a grammar's mask depends on the tokens of step N.
         """
         self._inbox.deliver(self._wait_seconds())
-        step, previous = self._scheduler.plan(), self._previous
+        step, previous = self._plan(), self._previous
         if step:
             self._runner.launch(step.plan)
         if previous:
@@ -35,10 +39,17 @@ class EngineLoop:
         self._previous = (step, self._runner.draw(self._scheduler.masks(step))) if step else None
         self._idle = not (step or previous)
 
+    def _plan(self) -> Step | None:
+        step = self._scheduler.plan()
+        if self._pace and (together := self._pace(step.plan if step else None)):
+            step = step or Step(StepPlan([], [], [], [], context=1), [])
+            step.plan.together = together
+        return step
+
     def _wait_seconds(self) -> float:
         if not self._idle:
             return 0
-        return RETRY_SECONDS if self._scheduler.has_work else HEARTBEAT_SECONDS
+        return RETRY_SECONDS if self._scheduler.has_work or self._pace else HEARTBEAT_SECONDS
 
     def _report(self) -> None:
         update, now = self._scheduler.take_update(), time.monotonic()

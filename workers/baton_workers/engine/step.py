@@ -35,6 +35,27 @@ class Chunk(Struct, array_like=True):
     targets: np.ndarray  # the prompt tokens that follow the leading `tokens`, if their logprobs are wanted
 
 
+class Together(NamedTuple):
+    """What data-parallel members must do alike in a step. Each figure is the greatest of theirs."""
+
+    tokens: int
+    has_spans: bool  # chunks of several tokens
+    is_read: bool  # something is drawn or scored
+    drafts: int
+    decode_rows: int
+
+    @classmethod
+    def of(cls, plan: "StepPlan") -> "Together":
+        rows, chunks = len(plan.decode_rows), plan.chunks
+        return cls(
+            tokens=rows * plan.width + sum(len(chunk.tokens) for chunk in chunks),
+            has_spans=any(len(chunk.tokens) > 1 for chunk in chunks),
+            is_read=bool(rows) or any(chunk.draws or len(chunk.targets) for chunk in chunks),
+            drafts=plan.drafts if rows else 0,
+            decode_rows=rows,
+        )
+
+
 class StepPlan(Struct, tag=True, array_like=True):
     new_rows: list[NewRow]
     new_pages: list[tuple[int, Pages]]  # by row
@@ -43,6 +64,7 @@ class StepPlan(Struct, tag=True, array_like=True):
     context: int  # no position of the step reaches this
     width: int = 1  # the positions that each decode row computes: of its last token, and of drafts
     drafts: int = 0  # to make for each. A drafter that costs nothing may make more
+    together: Together | None = None  # with other members. Then the step may be empty
 
 
 class Masks(Struct, tag=True, array_like=True):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -13,6 +13,9 @@ from baton_kernels.workspace import Workspace
 from baton_workers.cache.pools import Pool
 from baton_workers.models.loading.kept import Keeper
 from baton_workers.parallel.groups import Group, Groups
+
+if TYPE_CHECKING:
+    from baton_workers.models.loading.manifest import Entry
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,9 @@ class Family(Protocol):
 
     def pools(self, placement: Placement) -> tuple[Pool, ...]:
         """What a sequence keeps in the cache. Every pool has a layer, and at least one keeps every token."""
+
+    def manifest(self, groups: Groups) -> dict[str, "Entry"]:
+        """Every tensor of the checkpoint, and the rank's part of it."""
 
     def weight_bytes(self, placement: Placement) -> int:
         """What the fullest rank holds once it has loaded."""

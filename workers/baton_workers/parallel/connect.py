@@ -2,14 +2,18 @@
 
 import logging
 import os
-import sys
+import socket
+from collections.abc import Iterable
+from dataclasses import replace
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 
-from baton_runtime.lifetime import LOOPBACK
-from baton_workers.cache.memory import CPU
+from baton_runtime.errors import StartupError
+from baton_runtime.settings.commands import WorkerSettings
+from baton_workers.cache.memory import CPU, device_name
 from baton_workers.parallel.groups import Group, Groups
 from baton_workers.parallel.ranks import Assignment
 
@@ -19,33 +23,64 @@ PATIENCE = timedelta(days=7)
 log = logging.getLogger(__name__)
 
 
-def connect(assignment: Assignment, devices: list[int]) -> Groups:
-    """`devices` has every rank's."""
-    rank, size = assignment.rank, len(devices)
+def connect(settings: WorkerSettings, assignment: Assignment, devices: list[int]) -> Groups:
+    """`devices` has those of this member's ranks. Ranks are numbered member by member."""
+    width, members = len(devices), settings.data_parallel_size
+    rank, size = (settings.data_parallel_rank or 0) * width + assignment.rank, members * width
     if size == 1:
         return Groups()
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # the ranks share a host, and have no authentication
-        os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # ranks have no authentication, so use no other
+        os.environ.setdefault(variable, _interface_towards(settings.master_addr))
+    listener = assignment.store_socket
     store = dist.TCPStore(
-        LOOPBACK, assignment.store_port, is_master=rank == 0, timeout=PATIENCE, master_listen_fd=assignment.store_socket
+        settings.master_addr, assignment.store_port, is_master=rank == 0, timeout=PATIENCE, master_listen_fd=listener
     )
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
-    hosts = Group(rank, size, dist.group.WORLD)
-    if CPU in devices:
-        torch.set_num_threads(max(torch.get_num_threads() // len(devices), 1))
+    hosts, own = Group(rank, size, dist.group.WORLD), devices[assignment.rank]
+    if own == CPU:
+        torch.set_num_threads(max(torch.get_num_threads() * settings.nnodes // size, 1))
         backend, device = "gloo", torch.device("cpu")
     else:
-        backend, device = "nccl", torch.device("cuda", devices[rank])
-        _allow_shared_cards(store, hosts, device)
-    tensor = Group(rank, size, dist.new_group(backend=backend, timeout=PATIENCE))
-    _prove(tensor, device)
+        backend, device = "nccl", torch.device("cuda", own)
+        _allow_shared_cards(store, hosts, device_name(own))
+
+    tensor = _own_group(hosts, (range(first, first + width) for first in range(0, size, width)), backend)
+    groups = Groups(tensor=tensor, experts=tensor, hosts=hosts)
+    if members > 1:
+        across = [range(first, size, width) for first in range(width)]
+        # Engines talk even when they are idle, so a host that is lost without a word shows here.
+        engines = _own_group(hosts, across[:1], "gloo", timedelta(seconds=settings.stuck_seconds))
+        groups = replace(groups, data=_own_group(hosts, across, backend), experts=Group(rank, size), engines=engines)
+    for group in groups.tensor, groups.data:
+        _prove(group, device)
     log.info("rank %d of %d has connected by %s", rank, size, backend)
-    return Groups(tensor=tensor, experts=tensor, hosts=hosts)
+    return groups
 
 
-def _allow_shared_cards(store: dist.Store, ranks: Group, device: torch.device) -> None:
+def _own_group(everyone: Group, parts: Iterable[range], backend: str, patience: timedelta = PATIENCE) -> Group:
+    """Every rank must make every group, in the same order."""
+    own = Group()
+    for ranks in parts:
+        handle = dist.new_group(list(ranks), patience, backend) if len(ranks) > 1 else None
+        if everyone.rank in ranks:
+            own = Group(ranks.index(everyone.rank), len(ranks), handle)
+    return own
+
+
+def _interface_towards(host: str) -> str:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # which sends nothing
+            ours = probe.getsockname()[0]
+    except OSError as error:
+        raise StartupError(f"there is no route to --master-addr {host}: {error.strerror}") from None
+    return next(name for name, found in psutil.net_if_addrs().items() if ours in [each.address for each in found])
+
+
+def _allow_shared_cards(store: dist.Store, ranks: Group, card: str) -> None:
     """NCCL refuses two ranks of one host on one card. If each claims a host of its own, it joins them by sockets."""
-    store.set(f"card {ranks.rank}", str(torch.cuda.get_device_properties(device).uuid))
+    store.set(f"card {ranks.rank}", card)
     cards = {store.get(f"card {rank}") for rank in range(ranks.size)}
     if len(cards) < ranks.size:
         log.warning("ranks share a GPU, so NCCL joins them by sockets, which is slow")

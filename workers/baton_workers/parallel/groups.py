@@ -40,6 +40,16 @@ class Group:
         dist.all_gather(list(rows.chunk(self.size)), x.contiguous(), group=self.handle)
         return rows
 
+    def scatter_sum(self, x: torch.Tensor) -> torch.Tensor:
+        """This rank's rows, as `gather_rows` orders them, of the sum of every rank's `x`."""
+        own = x.new_empty((len(x) // self.size, *x.shape[1:]))
+        dist.reduce_scatter(own, list(x.contiguous().chunk(self.size)), group=self.handle)
+        return own
+
+    def greatest(self, x: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(x, dist.ReduceOp.MAX, self.handle)
+        return x
+
     def all_gather(self, x: torch.Tensor, total: int) -> torch.Tensor:
         """[rows, total] from each rank's columns `share(total)`."""
         if self.size == 1:
@@ -56,10 +66,11 @@ class Groups:
     tensor: Group = field(default_factory=Group)  # splits the heads, the dense MLPs and the vocabulary
     experts: Group = field(default_factory=Group)  # splits the routed experts
     hosts: Group = field(default_factory=Group)  # every rank, for tensors in the host's memory
+    data: Group = field(default_factory=Group)  # a rank of each data-parallel member, which exchange their tokens
+    engines: Group = field(default_factory=Group)  # the first rank of each member, on the host
     whole_experts: bool = False  # a rank has some experts whole, and not a slice of each
 
     @classmethod
-    def tensor_parallel(cls, rank: int, size: int, whole_experts: bool = False) -> "Groups":
-        """For sizing. Every rank computes every token, so the same ranks split everything."""
-        everyone = Group(rank, size)
-        return cls(tensor=everyone, experts=everyone, whole_experts=whole_experts)
+    def tensor_parallel(cls, rank: int, size: int, whole_experts: bool = False, members: int = 1) -> "Groups":
+        """For sizing: a rank of the first of so many data-parallel `members`."""
+        return cls(Group(rank, size), Group(rank, size * members), data=Group(0, members), whole_experts=whole_experts)

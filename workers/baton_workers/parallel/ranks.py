@@ -28,8 +28,8 @@ class Assignment(Struct):
     owner: str  # names the worker to its cache, and is the same on every rank
     store_port: int  # where the process groups meet
     step_sockets: list[int]  # rank 0 has one to each of the others, and they have one to it
-    store_socket: int | None = None  # this and the next are rank 0's
-    job_socket: int | None = None
+    store_socket: int | None = None  # only the first member's rank 0 has it
+    job_socket: int | None = None  # rank 0's
 
 
 class Ready(Struct, tag=True):
@@ -50,11 +50,14 @@ def start(settings: WorkerSettings) -> tuple[socket.socket, Ready]:
     owner, count = secrets.token_hex(8), settings.tensor_parallel_size
     answers: queue.SimpleQueue[tuple[int, Ready | Refused]] = queue.SimpleQueue()
     with ExitStack() as theirs:
-        store = theirs.enter_context(socket.create_server((lifetime.LOOPBACK, 0)))
-        port = store.getsockname()[1]
+        port, listener = settings.master_port if settings.data_parallel_size > 1 else 0, None
+        if not settings.data_parallel_rank:
+            store = theirs.enter_context(lifetime.bind(settings.master_addr, port))
+            store.listen()
+            port, listener = store.getsockname()[1], store.fileno()
         engine, jobs = socket.socketpair()
         theirs.enter_context(jobs)
-        leader = Assignment(0, owner, port, [], store.fileno(), jobs.fileno())
+        leader = Assignment(0, owner, port, [], listener, jobs.fileno())
         assignments = [leader]
         for rank in range(1, count):
             leaders_end, followers_end = map(theirs.enter_context, socket.socketpair())

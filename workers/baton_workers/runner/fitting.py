@@ -1,5 +1,6 @@
 """Whether a model fits its devices, from its config alone, and what would fit if it does not."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,11 +39,13 @@ def plan(
 
 
 def on_ranks(settings: WorkerSettings, placement: Placement, count: int) -> Placement:
-    return replace(placement, groups=Groups.tensor_parallel(0, count, settings.enable_expert_parallel))
+    return replace(
+        placement, groups=Groups.tensor_parallel(0, count, settings.enable_expert_parallel, settings.data_parallel_size)
+    )
 
 
 def what_would_fit(settings: WorkerSettings, config: dict[str, Any], placement: Placement, memory: int) -> str:
-    """The end of a refusal. It tries more ranks, and then the same model in fp8."""
+    """The end of a refusal. It tries more ranks, then the same model in fp8, and then a second host."""
     if placement.device.type == "cpu":
         return "choose a smaller model, or a GPU"
     variants = {"": config}
@@ -56,4 +59,8 @@ def what_would_fit(settings: WorkerSettings, config: dict[str, Any], placement: 
             except (StartupError, ValueError):
                 continue
             return f"{name or 'it'} fits with --tensor-parallel-size {count}"
-    return f"nor does it fit {max(RANKS)} such GPUs{', even in fp8' if len(variants) > 1 else ''}: it needs larger ones"
+    hosts = settings.model_copy(update={"data_parallel_size": 2})
+    with suppress(StartupError, ValueError):
+        plan(hosts, family_of(config, settings.uses_mtp), on_ranks(hosts, placement, max(RANKS)), memory)
+        return f"it fits on two hosts, as `baton worker --nnodes 2 --data-parallel-size 2 -tp {max(RANKS)}`"
+    return f"nor does it fit {2 * max(RANKS)} such GPUs: it needs larger ones"

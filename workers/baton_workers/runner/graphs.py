@@ -58,16 +58,21 @@ class Stage(Generic[T]):
         return example
 
     def __call__(
-        self, vectors: NDArray[np.int32], *tensors: torch.Tensor, capturable: bool = True, **more: object
+        self,
+        vectors: NDArray[np.int32],
+        *tensors: torch.Tensor,
+        capturable: bool = True,
+        at_least: int = 0,
+        **more: object,
     ) -> T:
-        """`vectors` is [vectors, length], and a graph does without `more`.
+        """`vectors` is [vectors, length]. A graph has room for `at_least` as well, and does without `more`.
 
         A graph's result has its padding's places too, and lasts until the next call.
         """
-        length = vectors.shape[1]
-        if not (capturable and self.sizes and length <= self.sizes[-1]):
+        length, needed = vectors.shape[1], max(vectors.shape[1], at_least)
+        if not (capturable and self.sizes and needed <= self.sizes[-1]):
             return self._function(*upload(self._device, *vectors), *(tensor[:length] for tensor in tensors), **more)
-        chosen = self._graphs[self.sizes[bisect.bisect_left(self.sizes, length)]]
+        chosen = self._graphs[self.sizes[bisect.bisect_left(self.sizes, needed)]]
         padded = self._padding.repeat(chosen.uploaded.shape[1], axis=1)
         padded[:, :length] = vectors
         if not np.array_equal(padded, chosen.uploaded):  # the same rows decoding again need nothing from the host

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from baton_kernels.batch import Span
 from baton_kernels.rows.interface import PENDING
-from baton_workers.engine.step import StepPlan
+from baton_workers.engine.step import StepPlan, Together
 
 
 class StepInputs(NamedTuple):
@@ -19,17 +19,28 @@ class StepInputs(NamedTuple):
     drawing: NDArray[np.int32]  # the columns after which a token is drawn
 
 
+class Known(NamedTuple):
+    """What the host knows of a batch, and a graph does without."""
+
+    context: int
+    spans: tuple[Span, ...] = ()
+    together: int = 0
+
+
 class Forward(NamedTuple):
     """A step whose pass through the model has been started. The tensors may end in a graph's padding."""
 
     plan: StepPlan
     inputs: StepInputs
+    together: Together  # the plan's own figures, if there are no other members
     capturable: bool
     hidden: torch.Tensor  # [columns, hidden]
     positions: torch.Tensor  # int32 [columns]
 
 
-def step_inputs(plan: StepPlan) -> StepInputs:
+def step_inputs(plan: StepPlan, padding_column: tuple[int, int, int]) -> StepInputs:
+    if not (plan.decode_rows or plan.chunks):
+        return StepInputs(np.array(padding_column, np.int32)[:, None], (), [], np.empty(0, np.int32))
     decoding = len(plan.decode_rows) * plan.width
     *starts, total = itertools.accumulate((len(chunk.tokens) for chunk in plan.chunks), initial=decoding)
     columns = np.empty((3, total), np.int32)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from baton_kernels.batch import Batch, Span
-from baton_workers.engine.step import Masks, PendingResults, RowResult, StepPlan
+from baton_kernels.batch import Batch
+from baton_workers.engine.step import Masks, PendingResults, RowResult, StepPlan, Together
 from baton_workers.models.interface import Model
 from baton_workers.runner import logprobs
 from baton_workers.runner.copies import download, mark, upload
 from baton_workers.runner.drafts.interface import Drafter
 from baton_workers.runner.graphs import Stage
-from baton_workers.runner.inputs import Forward, step_inputs
+from baton_workers.runner.inputs import Forward, Known, step_inputs
 from baton_workers.runner.logprobs import Scores
 from baton_workers.runner.results import Downloads, read_results
 from baton_workers.runner.rows import Rows
@@ -97,25 +97,26 @@ class ModelRunner:
             if self._drafter:
                 self._drafter.start(new)
         self._tables.add(plan.new_pages)
-        inputs = step_inputs(plan)
-        capturable = self._graphs_take_spans or not inputs.spans
-        is_read = bool(len(inputs.drawing) or self._drafter or any(len(chunk.targets) for chunk in plan.chunks))
-        known = {"context": plan.context, "spans": inputs.spans, "is_read": is_read}
-        computed = self._model_stage(inputs.columns, capturable=capturable, **known)
-        return Forward(plan, inputs, capturable, *computed)
+        inputs, together = step_inputs(plan, self._rows.padding_column), plan.together or Together.of(plan)
+        capturable = self._graphs_take_spans or not together.has_spans
+        known = Known(plan.context, inputs.spans, together.tokens)
+        is_read = together.is_read or self._drafter is not None
+        computed = self._model_stage(
+            inputs.columns, capturable=capturable, at_least=together.tokens, known=known, is_read=is_read
+        )
+        return Forward(plan, inputs, together, capturable, *computed)
 
     def _run_model(
         self,
         tokens: torch.Tensor,
         rows: torch.Tensor,
         places: torch.Tensor,
-        context: int | None = None,
-        spans: tuple[Span, ...] = (),
+        known: Known | None = None,
         is_read: bool = True,
     ) -> Computed:
-        """Without the last three it asks nothing of the host, and a captured graph serves any step."""
+        """Without the last two it asks nothing of the host, and a captured graph serves any step."""
         columns = self._rows.resolve(tokens, rows, places)
-        batch = Batch(columns.positions, rows, context or self._sizes.context, spans)
+        batch = Batch(columns.positions, rows, *known or Known(self._sizes.context))
         if not is_read:
             self._model.fill(columns.tokens, batch, self._tables)
             return Computed(torch.empty(0), columns.positions)

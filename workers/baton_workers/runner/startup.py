@@ -81,7 +81,7 @@ def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, o
     pool_memory = map_pools(own, handle)
 
     workspace, backends = Workspace(device), (settings.decode_backend, settings.prefill_backend)
-    keeper = CacheKeeper(cache, own, f"rank {groups.tensor.rank} of {groups.tensor.size}, {groups.whole_experts=}")
+    keeper = CacheKeeper(cache, own, _part(groups))
     options = LoadOptions(placement, fitting.limits(settings, sizes), workspace, *backends, keeper)
     log.info("loading %.1f GiB of weights", family.weight_bytes(placement) / sizing.GIB)
     model = family.load(None if settings.load_format == "dummy" else folder, options)
@@ -112,6 +112,11 @@ def _plan(
     except sizing.NoRoomError as error:
         config = checkpoint.read_json(folder / "config.json")
         raise StartupError(f"{error}; {fitting.what_would_fit(settings, config, placement, total)}") from None
+
+
+def _part(groups: Groups) -> str:
+    """Equal for two ranks that hold the same weights."""
+    return str([(group.rank, group.size) for group in (groups.tensor, groups.experts)] + [groups.whole_experts])
 
 
 def _fingerprint(settings: WorkerSettings, folder: Path, placement: Placement, pools: tuple[Pool, ...]) -> Fingerprint:

@@ -60,7 +60,11 @@ class DeepseekV4:
         queries = config.num_attention_heads * config.head_dim + config.index_n_heads * config.index_head_dim
         groups = 8 * config.head_dim  # values and gates, twice as wide, for two entries
         experts = 2 * config.intermediate_size + config.n_routed_experts
-        per_token = 4 * (queries + groups + attended + experts + config.hc_mult * config.hidden_size) * WIDE_BYTES
+        per_token = (
+            4
+            * (queries + groups + attended + experts * placement.groups.data.size + config.hc_mult * config.hidden_size)
+            * WIDE_BYTES
+        )
         tile = max(TILE_VALUES, attended * config.head_dim, entries * config.index_head_dim)
         tiles = 4 * tile * WIDE_BYTES * max(1, config.index_n_heads // config.index_head_dim)
         indexer_scores = min(limits.logits_bytes, 4 * limits.tokens * entries)

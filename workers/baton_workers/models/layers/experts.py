@@ -10,6 +10,7 @@ from baton_workers.models.layers.mlp import MlpSpec, keep_stack, mlp_tensors
 from baton_workers.models.loading.fields import Count, CountOrZero, Flag, LayerKinds, Number, per_layer
 from baton_workers.models.loading.manifest import Entries, Entry, ExpertShare, under
 from baton_workers.models.loading.weights import Weights
+from baton_workers.parallel.dispatch import Dispatch
 from baton_workers.parallel.groups import Groups
 
 # As one more expert of the stack, a shared one needs no launches of its own. But it is then read again for every few
@@ -83,7 +84,7 @@ class MoeSpec:
         routed = (self.routing.top_k + 1) * (4 * len(self.share(groups).columns) + 2 * self.hidden)
         shared = 4 * self.shared.width if self.shared else 0
         scores = 4 * self.experts  # float32
-        return (routed + shared) * value_bytes + scores * 4
+        return groups.data.size * (routed * value_bytes + scores * 4) + shared * value_bytes
 
     def load(self, ctx: Context, weights: Weights, block: str) -> "MixtureOfExperts":
         return MixtureOfExperts(self, ctx, weights, block)
@@ -91,7 +92,7 @@ class MoeSpec:
 
 class MixtureOfExperts:
     def __init__(self, spec: MoeSpec, ctx: Context, weights: Weights, block: str) -> None:
-        self.dense, self.group = ctx.dense, ctx.groups.experts
+        self.dense, self.groups = ctx.dense, ctx.groups
         gate = weights.tensor(f"{block}.mlp.gate.weight")
         bias = weights.tensor(f"{block}.mlp.gate.e_score_correction_bias") if spec.routing.sigmoid else None
         self.router = Router(gate, bias, spec.routing)
@@ -107,12 +108,21 @@ class MixtureOfExperts:
         self.shared = spec.shared.load(ctx, weights, block) if spec.shared and not stacked else None
 
     def __call__(self, x: Activations, batch: Batch) -> torch.Tensor:
+        if self.groups.data.size > 1:
+            return self._among_members(x, batch)
         addend = self.shared.partial(x) if self.shared and self.one_sum else None
         choices = self.dense.route(x, self.router, self.experts, batch.positions)
-        out = self.group.all_reduce(self.dense.experts(x, choices, self.experts, addend))
+        out = self.groups.experts.all_reduce(self.dense.experts(x, choices, self.experts, addend))
         if self.shared and not self.one_sum:
             out += self.shared(x, batch)
         return out
+
+    def _among_members(self, x: Activations, batch: Batch) -> torch.Tensor:
+        dispatch = Dispatch(self.groups, batch)
+        everyones = dispatch.activations(x)
+        choices = self.dense.route(everyones, self.router, self.experts, dispatch.positions())
+        routed = self.dense.experts(everyones, choices, self.experts)
+        return dispatch.combine(routed, self.shared.partial(x) if self.shared else None)
 
 
 def _form(weights: Weights, mlp: str) -> tuple[tuple[int, ...], bool]:

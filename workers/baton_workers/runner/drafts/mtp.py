@@ -12,13 +12,13 @@ import functools
 import numpy as np
 import torch
 
-from baton_kernels.batch import Batch, Span
+from baton_kernels.batch import Batch
 from baton_kernels.rows.interface import NO_TOKEN, PENDING
 from baton_workers.models.interface import DraftingModel, DraftState
 from baton_workers.runner.copies import upload
 from baton_workers.runner.drafts.interface import Drafter
 from baton_workers.runner.graphs import Stage
-from baton_workers.runner.inputs import Forward
+from baton_workers.runner.inputs import Forward, Known
 from baton_workers.runner.rows import Rows
 from baton_workers.runner.tables import PageTables
 
@@ -36,13 +36,14 @@ class MtpDrafter(Drafter):
         }
 
     def after_step(self, forward: Forward, drawn: torch.Tensor | None) -> None:
-        plan, inputs = forward.plan, forward.inputs
+        plan, inputs, together = forward.plan, forward.inputs, forward.together
         tensors = forward.hidden, forward.positions, self._next_tokens(forward, drawn)
-        drafting = bool(plan.decode_rows and plan.drafts)
-        stage = self._following if drafting else self._filling
-        stage(inputs.columns[1:2], *tensors, capturable=forward.capturable, context=plan.context, spans=inputs.spans)
-        if drafting:
-            self._chains[plan.drafts](np.array([plan.decode_rows], np.int32))
+        stage = self._following if together.drafts else self._filling
+        known = Known(plan.context, inputs.spans, together.tokens)
+        stage(inputs.columns[1:2], *tensors, capturable=forward.capturable, at_least=together.tokens, known=known)
+        if together.drafts:
+            rows, most = np.array([plan.decode_rows or [self._rows.padding]], np.int32), together.decode_rows
+            self._chains[together.drafts](rows, at_least=most, together=most)
 
     def capture(self, most_tokens: int, hidden: torch.Tensor) -> None:
         integers = self._rows.state.lengths
@@ -62,10 +63,8 @@ class MtpDrafter(Drafter):
         tokens, drawing = upload(self._rows.device, known, inputs.drawing.astype(np.int64))
         return tokens if drawn is None else tokens.index_copy_(0, drawing, drawn)
 
-    def _batch(
-        self, rows: torch.Tensor, positions: torch.Tensor, context: int | None, spans: tuple[Span, ...]
-    ) -> Batch:
-        return Batch(positions.masked_fill(rows == self._rows.padding, -1), rows, context or self._context, spans)
+    def _batch(self, rows: torch.Tensor, positions: torch.Tensor, known: Known | None) -> Batch:
+        return Batch(positions.masked_fill(rows == self._rows.padding, -1), rows, *known or Known(self._context))
 
     def _fill(
         self,
@@ -73,10 +72,9 @@ class MtpDrafter(Drafter):
         hidden: torch.Tensor,
         positions: torch.Tensor,
         tokens: torch.Tensor,
-        context: int | None = None,
-        spans: tuple[Span, ...] = (),
+        known: Known | None = None,
     ) -> None:
-        self._layer.fill(tokens, hidden, self._batch(rows, positions, context, spans), self._tables)
+        self._layer.fill(tokens, hidden, self._batch(rows, positions, known), self._tables)
 
     def _follow(
         self,
@@ -84,10 +82,9 @@ class MtpDrafter(Drafter):
         hidden: torch.Tensor,
         positions: torch.Tensor,
         tokens: torch.Tensor,
-        context: int | None = None,
-        spans: tuple[Span, ...] = (),
+        known: Known | None = None,
     ) -> None:
-        batch = self._batch(rows, positions, context, spans)
+        batch = self._batch(rows, positions, known)
         state = self._layer.forward(tokens, DraftState(hidden, None), batch, self._tables)
         decoding = batch.decode_tokens  # a chunk's row gets no drafts before its first decode step
         rows, positions = rows[:decoding], batch.positions[:decoding]
@@ -97,7 +94,7 @@ class MtpDrafter(Drafter):
             if kept is not None and values is not None:
                 kept.index_copy_(0, targets, values[:decoding])
 
-    def _chain(self, drafts: int, rows: torch.Tensor) -> None:
+    def _chain(self, drafts: int, rows: torch.Tensor, together: int = 0) -> None:
         """A draft is drawn with the seed and position of the draw that will verify it, so both have the same noise."""
         hidden, selection = self._last
         state = DraftState(hidden.index_select(0, rows), None if selection is None else selection.index_select(0, rows))
@@ -105,7 +102,7 @@ class MtpDrafter(Drafter):
         for depth in range(drafts):
             columns = self._rows.resolve(pending, rows, torch.full_like(rows, depth))
             if depth:
-                batch = Batch((columns.positions - 1).clamp_min_(-1), rows, self._context)
+                batch = Batch((columns.positions - 1).clamp_min_(-1), rows, self._context, together=together)
                 state = self._layer.forward(columns.tokens, state, batch, self._tables)
             drawn = self._rows.sample(self._model.logits(state.hidden), columns.sampling)
             drawn.masked_fill_(columns.positions < 0, NO_TOKEN)

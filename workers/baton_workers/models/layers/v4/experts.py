@@ -12,6 +12,7 @@ from baton_workers.models.layers.v4.config import Config
 from baton_workers.models.layers.v4.context import Context
 from baton_workers.models.loading.manifest import Entries, Entry, ExpertShare, share, under
 from baton_workers.models.loading.weights import Weights
+from baton_workers.parallel.dispatch import Dispatch
 from baton_workers.parallel.groups import Groups
 
 GATE_UP_DOWN = ("w1", "w3", "w2")
@@ -61,9 +62,13 @@ class MixtureOfExperts:
         self.experts = Experts(gate_up, down, mine.start)
 
     def __call__(self, x: Activations, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
-        choices = self.ops.route(x, tokens, batch.positions, self.gate)
-        routed = self.ops.experts(x, choices, self.experts, self.limit)
+        dispatch = Dispatch(self.groups, batch)
+        everyones = dispatch.activations(x)
+        choices = self.ops.route(everyones, dispatch.integers("tokens", tokens, 0), dispatch.positions(), self.gate)
+        routed = self.ops.experts(everyones, choices, self.experts, self.limit)
         shared = self.ops.mlp(x, self.shared_gate_up, self.shared_down, self.limit)
+        if self.groups.data.size > 1:
+            return dispatch.combine(routed, shared)
         if self.groups.experts == self.groups.tensor:
             return self.groups.tensor.all_reduce(routed + shared)
         return self.groups.experts.all_reduce(routed) + self.groups.tensor.all_reduce(shared)

@@ -1,0 +1,57 @@
+"""Members that each have their own requests, and share the experts."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from testkit.checkpoints import greedy, make_checkpoint
+from testkit.client import open_stream, tokens_of
+from testkit.cluster import Cluster
+from testkit.drafters import make_mtp_checkpoint
+from tests.e2e.answers import COUNT, prompt, together, tokens
+
+EXACT = ("--device", "cpu", "--kv-cache-dtype", "unquantized", "--num-pages", 64, "--max-num-batched-tokens", 100)
+PROMPTS = [prompt(length) for length in (1, 9, 28, 128, 211, 300)]
+
+
+def drafts(method):
+    return "--speculative-config", json.dumps({"method": method, "num_speculative_tokens": 3})
+
+
+def test_a_tensor_parallel_prefill_hands_off_to_members_that_draft_and_a_killed_member_loses_no_answer(tmp_path):
+    folder = make_mtp_checkpoint("v32", tmp_path)
+    layouts = ("--prefill-tensor-parallel-size", 2, "--decode-data-parallel-size", 2)
+    with Cluster() as cluster:
+        router = cluster.serve(folder, *EXACT, *layouts, *drafts("mtp"), "--retry-seconds", 170)
+        assert len(router.workers("decode")) == 2
+        assert together(router, PROMPTS) == [greedy(folder, ids, COUNT) for ids in PROMPTS]
+
+        body = {"prompt": PROMPTS[3], "max_tokens": 150, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        with open_stream(router, **body) as events:
+            received = [next(events) for _ in range(3)]
+            idle = min(router.workers("decode"), key=lambda member: member["running"])
+            os.kill(idle["pid"], signal.SIGKILL)
+            received += events
+        assert tokens_of(received) == greedy(folder, PROMPTS[3], 150)
+        assert router.metric("baton:resumes_total") == 1
+        router.wait_idle()
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("glm52", ["-tp=2"]), ("v4", ["--enable-expert-parallel", *drafts("ngram")])]
+)
+def test_members_on_two_hosts_give_transformers_tokens_and_end_together(kind, flags, tmp_path):
+    folder = make_checkpoint(kind, tmp_path)
+    wanted = [greedy(folder, ids, COUNT) for ids in PROMPTS]
+    with Cluster() as cluster:
+        router = cluster.router()
+        shared = ("--model", folder, *EXACT, *flags, "-dp=2", "--nnodes=2", "--master-port", cluster.free_port())
+        hosts = [cluster.worker("both", *shared, "--node-rank", node, router=router) for node in range(2)]
+        router.wait_ready(workers=2)
+        assert tokens(hosts[1], PROMPTS[-1], cache_salt="while the other is idle") == wanted[-1]
+        assert together(router, PROMPTS) == wanted
+        assert len(router.wait_idle()["caches"]) == 2
+        hosts[1].stop()
+        assert hosts[0].wait() == 1

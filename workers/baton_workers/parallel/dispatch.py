@@ -1,0 +1,36 @@
+"""Tokens on their way to the routed experts and back, when data-parallel members share those."""
+
+import torch
+import torch.nn.functional as F
+
+from baton_kernels.batch import Batch
+from baton_kernels.dense.interface import Activations
+from baton_workers.parallel.groups import Groups
+
+
+class Dispatch:
+    """Every rank computes its part of the experts for every member's tokens. With one member, nothing moves."""
+
+    def __init__(self, groups: Groups, batch: Batch) -> None:
+        self._groups, self._batch = groups, batch
+        self._missing = max(batch.together - len(batch), 0)
+
+    def activations(self, x: Activations) -> Activations:
+        if self._groups.data.size == 1:
+            return x
+        return Activations(self._groups.data.gather_rows(F.pad(x.values, (0, 0, 0, self._missing))))
+
+    def positions(self) -> torch.Tensor:
+        return self.integers("positions", self._batch.positions, padding=-1)
+
+    def integers(self, name: str, vector: torch.Tensor, padding: int) -> torch.Tensor:
+        """A vector that is the same in every layer, and so is gathered once."""
+        if (data := self._groups.data).size == 1:
+            return vector
+        padded = F.pad(vector, (0, self._missing), value=padding)
+        return self._batch.once((Dispatch, name), lambda: data.gather_rows(padded))
+
+    def combine(self, routed: torch.Tensor, shared: torch.Tensor | None) -> torch.Tensor:
+        """This member's rows of the whole sum. `shared` is the rank's term of an MLP that the tensor group splits."""
+        own = self._groups.data.scatter_sum(routed)[: len(self._batch)]
+        return self._groups.tensor.all_reduce(own if shared is None else own + shared)

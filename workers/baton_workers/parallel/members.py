@@ -1,0 +1,41 @@
+"""A data-parallel worker's members on this host, as processes. Each is a worker with a port and a cache of its own."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from baton_runtime import lifetime
+from baton_runtime.errors import StartupError
+from baton_runtime.settings.commands import WorkerSettings
+
+
+def local_members(settings: WorkerSettings) -> list[WorkerSettings]:
+    count, ranks = settings.data_parallel_size // settings.nnodes, settings.tensor_parallel_size
+    gpus = settings.gpus or list(range(count * ranks))
+    if len(gpus) != count * ranks:
+        raise StartupError(f"--gpus names {len(gpus)} GPUs for this host's {count * ranks} ranks")
+    return [
+        settings.model_copy(
+            update={
+                "data_parallel_rank": settings.node_rank * count + index,
+                "port": settings.port and settings.port + index,
+                "gpus": gpus[index * ranks : (index + 1) * ranks],
+            }
+        )
+        for index in range(count)
+    ]
+
+
+def run(settings: WorkerSettings) -> NoReturn:
+    """No member can go on without the others, so this ends when the first does, and takes the rest along."""
+    members = [lifetime.spawn("baton_workers.worker", member) for member in local_members(settings)]
+
+    def pass_on(number: int, _: object) -> None:
+        for member in members:
+            os.kill(member.pid, number)
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, pass_on)
+    code = os.waitstatus_to_exitcode(os.wait()[1])
+    sys.exit(code if code >= 0 else 1)
