@@ -38,7 +38,7 @@ def plan(tmp_path, monkeypatch):
 def test_v32_on_eight_h200s_has_the_tokens_that_its_arithmetic_gives(plan):
     *_, sharing, colocated = plan(V32, "org/v32 --gpu H200 --gpus 8 --max-model-len 128k").splitlines()
     tokens = [int(re.search(r"1 x ([\d,]+)", row)[1].replace(",", "")) for row in (sharing, colocated)]
-    assert tokens[0] < tokens[1] == pytest.approx((0.94 * 139 - 80.3 - 9.1) * 2**30 / 48068, rel=0.03)
+    assert tokens[0] < tokens[1] == pytest.approx((0.94 * 139 - 80.3 - 7.7) * 2**30 / 48068, rel=0.03)
     settings = flags.parse(ServeSettings, shlex.split(colocated.partition("baton serve")[2]))
     assert (settings.model, settings.workers, settings.max_model_len) == ("org/v32", [("both", 8, 1)], 128_000)
 

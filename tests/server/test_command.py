@@ -102,7 +102,7 @@ def test_gpus_are_handed_out_in_order_and_shared_when_too_few(argv, gpus, expect
 
 
 def test_a_worker_wider_than_the_machine_is_refused():
-    with pytest.raises(StartupError, match="size of 4 needs as many GPUs, and there are 2"):
+    with pytest.raises(StartupError, match="4 ranks needs as many GPUs, and there are 2"):
         plan("--tensor-parallel-size 4", 2)
 
 

@@ -49,9 +49,6 @@ class Copy(NamedTuple):
     source: int
     size: int
 
-    def is_followed_by(self, other: "Copy") -> bool:
-        return other.target == self.target + self.size and other.source == self.source + self.size
-
 
 class Geometry(Struct, frozen=True):
     """A cache's memory: one pool after the other, with a whole replica on each device.
@@ -89,14 +86,16 @@ class Geometry(Struct, frozen=True):
     def copies(self, pool: int, pages: Sequence[int], source: "Geometry", source_pages: Sequence[int]) -> list[Copy]:
         """What fills our `pages` of a pool from another cache's. Neighbouring pages go as one copy."""
         page_bytes, our_start, their_start = self.pools[pool].page_bytes, self.offset(pool), source.offset(pool)
-        copies: list[Copy] = []
+        runs: list[list[int]] = []  # each our first page, theirs, and how many follow one another in both
         for ours, theirs in zip(pages, source_pages, strict=True):
-            copy = Copy(our_start + ours * page_bytes, their_start + theirs * page_bytes, page_bytes)
-            if copies and copies[-1].is_followed_by(copy):
-                copies[-1] = copies[-1]._replace(size=copies[-1].size + page_bytes)
+            if runs and ours - runs[-1][0] == theirs - runs[-1][1] == runs[-1][2]:
+                runs[-1][2] += 1
             else:
-                copies.append(copy)
-        return copies
+                runs.append([ours, theirs, 1])
+        return [
+            Copy(our_start + ours * page_bytes, their_start + theirs * page_bytes, count * page_bytes)
+            for ours, theirs, count in runs
+        ]
 
 
 class CacheHandle(Struct, frozen=True):
