@@ -58,12 +58,12 @@ def test_release_reaches_the_engine(worker):
     assert worker.engine.released == ["7"]
 
 
-def test_only_health_and_metrics_are_open_without_the_secret(worker):
+def test_only_probes_and_metrics_are_open_without_the_secret(worker):
     statuses = {
         route.path: worker.request(min(route.methods), route.path, headers={"authorization": ""}).status_code
         for route in worker.app.routes
     }
-    assert {path for path, status in statuses.items() if status != 401} == {"/health", "/metrics"}
+    assert {path for path, status in statuses.items() if status != 401} == {"/health", "/live", "/metrics"}
 
 
 @pytest.mark.parametrize(("stuck", "draining"), [(False, False), (True, False), (False, True)])

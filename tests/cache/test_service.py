@@ -253,7 +253,9 @@ def test_blocks_travel_as_they_are_published_and_the_claim_copies_only_the_rest(
     assert (in_use(target), target.call(Match(KEYS))) == (0, 2)
     target.tell(EndPrefetch("request"))
     following.result(PATIENCE_SECONDS)
-    assert holds_the_prompt(target, target.call(Claim(0, source.lease(0, "request", "digest"), "digest")))
+    ticket = source.lease(0, "request", "digest")
+    assert source.call(Report())["leases"] == 1
+    assert holds_the_prompt(target, target.call(Claim(0, ticket, "digest")))
     assert (pages_pulled(target), in_use(source)) == (3, 0)
 
 

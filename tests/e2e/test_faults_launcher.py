@@ -46,7 +46,7 @@ def test_sigterm_finishes_the_running_requests_and_refuses_new_ones(cluster, tin
 
 
 def test_what_stops_every_worker_is_said_once(cluster, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
+    (tmp_path / "config.json").write_text('{"model_type": "unheard_of", "vocab_size": 8}')
     served = cluster.serve("--model", tmp_path, "--load-format", "dummy", wait=False)
     children = wait_until(lambda: len(found := served.descendants()) == PROCESSES and found, "the parts to start")
     assert served.wait() == STARTUP_EXIT_CODE

@@ -78,9 +78,10 @@ def test_a_refusal_names_the_field(bench):
     assert not prefill.legs
 
 
-def test_the_api_key_guards_every_route_but_health(bench):
+def test_the_api_key_guards_every_route_but_the_probes(bench):
     router, *_ = bench.pair(api_key="key")
-    paths = {*router.http.get("/openapi.json").json()["paths"], "/docs", "/openapi.json", "/workers"} - {"/health"}
+    paths = {*router.http.get("/openapi.json").json()["paths"], "/docs", "/openapi.json", "/workers"}
+    paths -= {"/health", "/live"}
     assert {"/v1/chat/completions", "/cluster_info", "/metrics"} <= paths
     for wrong in ("", "Bearer", "Bearer ke", "Basic key", "Bearer kéy".encode()):
         for path in paths:
