@@ -5,8 +5,9 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
 PINS := $(if $(GPU),.venv/constraints-gpu.txt,constraints.txt)
 INSTALL := $(BIN)/pip install --quiet --constraint $(PINS) --editable
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
-# `make quick` leaves out the tests that start servers with real models, or compile kernels.
-SLOW := tests/compiling tests/e2e tests/ops tests/surface benchmarks/tests
+# The core of each room, without the tests that start processes.
+QUICK := api cache/test_ledger.py engine kernels models/test_agreement.py models/test_invariance.py \
+	runner/test_rules.py server/test_routes.py text
 
 .PHONY: serve test quick
 
@@ -21,7 +22,7 @@ test: .venv/installed-dev
 	$(PYTEST) $(ARGS)
 
 quick: .venv/installed-dev
-	$(PYTEST) $(addprefix --ignore=,$(SLOW)) $(ARGS)
+	$(PYTEST) $(addprefix tests/,$(QUICK)) $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

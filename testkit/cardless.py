@@ -55,6 +55,8 @@ class _OnMeta(TorchFunctionMode):
         def moved(value: object) -> object:
             return "meta" if isinstance(value, torch.device) and value.type == "cuda" else value
 
+        if function is torch.Tensor.pin_memory:
+            return args[0]
         if function is torch.Tensor.to and args[0].is_meta and args[1:2] == ("cpu",):
             return torch.zeros_like(args[0], device="cpu")
         options = {name: moved(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
@@ -88,7 +90,7 @@ def pretend(card: Card) -> Iterator[set[str]]:
         "get_device_properties": lambda _: card,
         "get_device_capability": lambda _: (card.major, card.minor),
         "get_device_name": lambda _: card.name,
-        "current_stream": mock.Mock(),
+        **dict.fromkeys(["current_stream", "CUDAGraph", "graph", "graph_pool_handle"], mock.MagicMock()),
     }
     with (
         mock.patch.object(driver, "_active", pretended),
@@ -101,7 +103,7 @@ def pretend(card: Card) -> Iterator[set[str]]:
         yield compiled
 
 
-def run_steps(family: Family, settings: WorkerSettings) -> dict[str, str]:
+def run_steps(family: Family, settings: WorkerSettings, graphs: bool) -> dict[str, str]:
     """On the pretended card: a long chunk, a short one beside decode rows, and those alone. Returns the back ends."""
     device = torch.device("cuda", 0)
     placement = choose_placement(settings, device, has_fp8(device))
@@ -115,6 +117,8 @@ def run_steps(family: Family, settings: WorkerSettings) -> dict[str, str]:
     rows = Rows(sizes.sequences, width, sizes.vocabulary, device)
     drafter = choose_drafter(speculation, model, tables, rows, sizes.context) if speculation else None
     runner = ModelRunner(model, tables, rows, drafter, sizes)
+    if graphs:  # whose sizes each compile more variants
+        runner.capture_graphs(prompt_tokens=0)
     row = NewRow(0, sizes.context, np.zeros(1, np.int32), 1, SamplingParams(), None, [], 0, constrained=False)
     for start, count, decode_rows in (4096, 4096, []), (0, 100, [1, 2]), (0, 0, [1, 2]):
         chunks = [Chunk(0, start, np.zeros(count, np.int32), True, 0, NO_TOKENS)] if count else []

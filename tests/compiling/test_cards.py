@@ -19,7 +19,7 @@ from testkit import cardless
 card, config, flags = json.loads(sys.argv[1])
 settings = WorkerSettings(cluster_secret="x", **flags)
 with cardless.pretend(cardless.CARDS[card]) as compiled:
-    backends = cardless.run_steps(family_of(config, settings.uses_mtp), settings)
+    backends = cardless.run_steps(family_of(config, settings.uses_mtp), settings, graphs=card == "sm_90")
 print(json.dumps([backends["decode"], sorted(compiled)]))
 """
 V32 = v32_share(layers=2) | {"n_routed_experts": 32, "num_nextn_predict_layers": 1}

@@ -76,25 +76,21 @@ def report(settings: PlanSettings) -> str:
     path = Path(settings.model) if is_file else checkpoint.fetch(worker, checkpoint.CONFIG_FILES)
     if "nvfp4" in Path(settings.model).name.lower():  # its config does not say so
         raise StartupError(f"{settings.model}: {checkpoint.NVFP4_REFUSAL}")
-    family, memory, has_fp8 = (
-        read_family(path, worker.uses_mtp),
-        card.gib * sizing.GIB,
-        card.capability >= FP8_CAPABILITY,
-    )
+    family = read_family(path, worker.uses_mtp)
+    memory, has_fp8 = card.gib * sizing.GIB, card.capability >= FP8_CAPABILITY
     placement = choose_placement(worker, torch.device("cuda"), has_fp8)
     require_fp8(family, placement, has_fp8)
 
     more = [word for word in flags.to_argv(settings) if word[2:].partition("=")[0].replace("-", "_") in given]
-    rows, refusal = [], None
-    for layout in layouts(settings.gpus, any(entry.routed for entry in family.manifest(placement.groups).values())):
+    has_experts = any(entry.routed for entry in family.manifest(placement.groups).values())
+    model, rows, refusal = "MODEL" if is_file else settings.model, [], None
+    for layout in layouts(settings.gpus, has_experts):
         try:
             tokens = _tokens(worker, layout, family, placement, memory)
         except StartupError as error:
             refusal = error
             continue
-        command = shlex.join(
-            ["baton", "serve", "MODEL" if is_file else settings.model, "-tp", str(layout.ranks), *more]
-        )
+        command = shlex.join(["baton", "serve", model, "-tp", str(layout.ranks), *more])
         rows.append(f"{layout.name:<18} {layout.caches:>2} x {tokens:<11,} {command} {layout.flags}")
     if not rows:
         advice = fitting.what_would_fit(worker, checkpoint.read_json(config_path(path)), placement, memory)
