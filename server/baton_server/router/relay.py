@@ -162,9 +162,10 @@ class Relay:
             if prefetch:
                 prefetch.cancel()
         self.identity = serving
-        self.stopwatch.began(self.legs.tally)
+        tally = self.legs.tally
+        self.stopwatch.began(tally)
         if self.legs.ended_in_prefill:
-            self.stopwatch.has_delivered(self.legs.tally.completion_tokens)
+            self.stopwatch.has_delivered(tally.completion_tokens)
         else:
             self.stopwatch.handed_off()
         self.retries.made_progress()

@@ -27,8 +27,8 @@ class Dispatch:
         """A vector that is the same in every layer, and so is gathered once."""
         if (data := self._groups.data).size == 1:
             return vector
-        padded = F.pad(vector, (0, self._missing), value=padding)
-        return self._batch.once((Dispatch, name), lambda: data.gather_rows(padded))
+        missing = self._missing
+        return self._batch.once((Dispatch, name), lambda: data.gather_rows(F.pad(vector, (0, missing), value=padding)))
 
     def combine(self, routed: torch.Tensor, shared: torch.Tensor | None) -> torch.Tensor:
         """This member's rows of the whole sum. `shared` is the rank's term of an MLP that the tensor group splits."""
