@@ -90,7 +90,9 @@ def pretend(card: Card) -> Iterator[set[str]]:
         "get_device_properties": lambda _: card,
         "get_device_capability": lambda _: (card.major, card.minor),
         "get_device_name": lambda _: card.name,
-        **dict.fromkeys(["current_stream", "CUDAGraph", "graph", "graph_pool_handle"], mock.MagicMock()),
+        **dict.fromkeys(
+            ["current_stream", "Stream", "stream", "CUDAGraph", "graph", "graph_pool_handle"], mock.MagicMock()
+        ),
     }
     with (
         mock.patch.object(driver, "_active", pretended),

@@ -79,3 +79,9 @@ def v4_flash_config(layers: int = 43) -> dict[str, Any]:
         "expert_dtype": "fp4",
         "quantization_config": V4_QUANTIZATION,
     }
+
+
+def v4_flash_share(layers: int = 43) -> dict[str, Any]:
+    """What one GPU of eight holds of it: an eighth of the heads, of each expert's width and of the vocabulary."""
+    eighth = {"num_attention_heads": 8, "o_groups": 1, "moe_intermediate_size": 256, "vocab_size": 16256}
+    return v4_flash_config(layers) | eighth

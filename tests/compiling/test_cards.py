@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from testkit.configs import v4_flash_share
 from testkit.share import v32_share
 
 pytest.importorskip("triton")
@@ -19,8 +20,8 @@ from testkit import cardless
 card, config, flags = json.loads(sys.argv[1])
 settings = WorkerSettings(cluster_secret="x", **flags)
 with cardless.pretend(cardless.CARDS[card]) as compiled:
-    backends = cardless.run_steps(family_of(config, settings.uses_mtp), settings, graphs=card == "sm_90")
-print(json.dumps([backends["decode"], sorted(compiled)]))
+    backends = cardless.run_steps(family_of(config, settings.uses_mtp), settings, graphs=settings.uses_mtp)
+print(json.dumps([backends.get("decode") or backends["compressed"], sorted(compiled)]))
 """
 V32 = v32_share(layers=2) | {"n_routed_experts": 32, "num_nextn_predict_layers": 1}
 DEFAULT_MODEL = {
@@ -40,6 +41,7 @@ CASES = {
     "sm_89 default": (DEFAULT_MODEL, {}),
     "sm_89 v32": (V32, {}),
     "sm_90 v32": (V32, MTP),
+    "sm_90 v4": (v4_flash_share(layers=4) | {"n_routed_experts": 32}, {}),
     "sm_100 v32": (V32, {}),
 }
 
@@ -53,4 +55,4 @@ def test_every_kernel_of_a_step_compiles_and_fits_the_shared_memory(name):
     assert ran.returncode == 0, ran.stderr[-3000:]
     decode_backend, kernels = json.loads(ran.stdout.splitlines()[-1])
     assert decode_backend.startswith("baton")
-    assert {"_rms_norm", "select_slots", "_decide"} <= set(kernels)
+    assert {"select_slots", "_decide"} <= set(kernels)

@@ -44,3 +44,15 @@ def worst_row_error(actual, expected):
     actual, expected = actual.double(), expected.double()
     assert actual.shape == expected.shape
     return ((actual - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-30)).max().item()
+
+
+def assert_near(actual, expected, error):
+    """As a whole. Rows of padding may be all zeros, and others tiny beside their neighbours."""
+    actual, expected = actual.double(), expected.double()
+    assert actual.shape == expected.shape
+    assert float((actual - expected).norm() / expected.norm()) < error
+
+
+def dequantized_rows(rows):
+    values = rows.values.float()
+    return values * rows.scales[:, : len(values)].T.repeat_interleave(WEIGHT_BLOCK, 1)[:, : values.shape[1]]

@@ -1,11 +1,13 @@
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from baton_kernels.arithmetic import ceil_div
 from baton_kernels.tables.interface import NONE, NewBlocks, Scratch, TableSet
-from baton_kernels.tables.reference import TorchSlidingTables
+from baton_kernels.tables.choose import choose_sliding_tables
 
 CPU = torch.device("cpu")
 SCALES = [5, 1, 3]
@@ -36,10 +38,11 @@ def make_case(blocks, capacity, contexts):
     return NewBlocks(ints(rows), ints(firsts), ints(counts), ints(pages)), Scratch(slots, ints(contexts))
 
 
-def entered(new, scratch, width):
-    tables = torch.full((sum(SCALES), ROWS, width), UNTOUCHED, dtype=torch.int32)
-    TorchSlidingTables()(tables, TableSet.of(SCALES, CPU), new, scratch)
-    return tables
+def entered(new, scratch, width, device=CPU):
+    tables = torch.full((sum(SCALES), ROWS, width), UNTOUCHED, dtype=torch.int32, device=device)
+    new, scratch = (type(each)(*(tensor.to(device) for tensor in each)) for each in (new, scratch))
+    choose_sliding_tables(device)(tables, TableSet.of(SCALES, device), new, scratch)
+    return tables.cpu()
 
 
 def one_by_one(new, scratch, width):
@@ -61,12 +64,13 @@ def one_by_one(new, scratch, width):
     return ints(tables)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("blocks", [17, 256])
 @pytest.mark.parametrize("contexts", [0, BATCH])
 @pytest.mark.parametrize("capacity", [0, BATCH // 2, BATCH])
-def test_every_block_gets_its_page_or_scratch_and_shares_no_part(capacity, contexts, blocks):
+def test_every_block_gets_its_page_or_scratch_and_shares_no_part(capacity, contexts, blocks, device):
     new, scratch = make_case(blocks, capacity, contexts)
-    tables = entered(new, scratch, blocks + 3)
+    tables = entered(new, scratch, blocks + 3, torch.device(device))
     assert torch.equal(tables, one_by_one(new, scratch, blocks + 3))
     for table in tables:
         parts = table[table >= 0]
@@ -84,6 +88,18 @@ def test_too_few_scratch_slots_are_an_error(spoil):
 def test_a_run_that_would_lap_the_ring_is_an_error():
     with pytest.raises(ValueError, match="17 blocks does not fit tables that are 16 wide"):
         entered(*make_case(17, BATCH, BATCH), 16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("slots", "width", "words"), [(2, 17, "too few scratch slots"), (17, 16, "does not fit")])
+def test_on_a_gpu_both_end_the_process(slots, width, words):
+    program = f"""
+from {__name__} import *
+new, scratch = make_case(17, BATCH, BATCH)
+entered(new, scratch._replace(slots=scratch.slots[..., :{slots}].contiguous()), {width}, torch.device("cuda"))
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ran.returncode and words in ran.stdout + ran.stderr
 
 
 @pytest.mark.parametrize("scale", [0, -1])

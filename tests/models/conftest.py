@@ -43,10 +43,9 @@ def quantised_v4(tmp_path_factory):
     widths = {"hidden_size": 160, "moe_intermediate_size": 288, "q_lora_rank": 144, "head_dim": 64, "o_lora_rank": 128}
 
     @functools.cache
-    def make(base):
-        plain = make_checkpoint(
-            "v4", tmp_path_factory.mktemp("plain"), num_hidden_layers=3, n_routed_experts=4, **widths
-        )
+    def make(base, **overrides):
+        fields = widths | {"num_hidden_layers": 3, "n_routed_experts": 4} | overrides
+        plain = make_checkpoint("v4", tmp_path_factory.mktemp("plain"), **fields)
         return v4.quantise(plain, tmp_path_factory.mktemp("v4"), base), plain
 
     return make

@@ -48,9 +48,10 @@ class Sliding(Harness):
         return hidden
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("chunks", "step_tokens"), [([], 700), (RAGGED, 300), ([50] * 13, 50)])
-def test_logits_equal_transformers_in_any_chunks(checkpoint, chunks, step_tokens):
-    harness = Sliding(checkpoint("v4"), step_tokens=step_tokens)
+def test_logits_equal_transformers_in_any_chunks(checkpoint, chunks, step_tokens, device):
+    harness = Sliding(checkpoint("v4"), step_tokens=step_tokens, device=torch.device(device))
     logits = harness.run(TOKENS, chunks)
     torch.testing.assert_close(logits, reference_logits(checkpoint("v4"), TOKENS), atol=1e-4, rtol=0)
     assert harness.scratch_taken
@@ -106,6 +107,19 @@ def test_rounding_moves_the_logits_little_where_it_can_flip_no_choice(checkpoint
     logits = Harness(folder, cache, dtype=dtype).run(TOKENS[:300])
     errors = relative_errors(logits, reference_logits(folder, TOKENS[:300]))
     assert errors.median() < median and errors.max() < largest
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("base", [False, True], ids=["fp4 experts", "fp8 experts"])
+def test_a_published_checkpoint_on_a_gpu_stays_near_transformers(quantised_v4, base):
+    rows = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "num_attention_heads": 8}
+    smooth = {"num_hash_layers": 3, "index_topk": 256}
+    folder, plain = quantised_v4(base, hidden_size=256, moe_intermediate_size=256, **rows, **smooth)
+    harness = Sliding(folder, "fp8", dtype=torch.bfloat16, device=torch.device("cuda"))
+    errors = relative_errors(harness.run(TOKENS, [300, 1, 320, 60]), reference_logits(plain, TOKENS))
+    medians = [float(chunk.median()) for chunk in errors.split([301, 320, 60, 19])]
+    print(medians, errors.max())
+    assert max(medians) < 0.15 and errors.max() < 0.4
 
 
 def test_the_tables_of_the_tails_are_no_wider_for_a_million_tokens(checkpoint):

@@ -42,8 +42,7 @@ def test_flash_has_its_published_sizes(flash):
     assert [pool.layer_bytes for pool in pools if pool.row_bytes == 584] == [65 * 576, 65 * 576, 3 * 576]
 
 
-def test_a_gpu_and_the_plain_fp8_layout_are_refused(flash):
-    assert "no GPU kernels for DeepSeek-V4" in refusal(flash.pools, on_gpus(8))
+def test_the_plain_fp8_layout_is_refused(flash):
     assert "no fp8-plain layout" in refusal(flash.pools, Placement(CPU, torch.float32, "fp8-plain"))
 
 

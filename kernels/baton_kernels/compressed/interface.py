@@ -4,9 +4,10 @@ Every operation is described by the batch's tensors alone, so a kernel can be ca
 a hint. A token at position -1 is padding: it writes nothing, and its results are finite. Any number of tokens may
 share a sequence, so all of a step's writes to a pool must be done before the first read of it.
 
-`cos_sin` is float32 [positions, rope_dim]: cosines, then sines. It turns the *last* values, in pairs (2i, 2i + 1).
+Products come in parts [parts, tokens, dim], as `DenseOps.linear_parts` returns them.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,6 +15,8 @@ import torch
 from baton_kernels.batch import Batch
 from baton_kernels.cache.interface import Norm
 from baton_kernels.compressed.layout import PagedRows
+from baton_kernels.dense.interface import Activations
+from baton_kernels.latent.interface import Prepared
 
 
 class Compressor(NamedTuple):
@@ -27,7 +30,30 @@ class Compressor(NamedTuple):
     overlaps: bool
     bias: torch.Tensor  # float32 [ratio, width]: added to a token's gates, by its place in the group
     norm: Norm
+
+
+class Compression(NamedTuple):
+    """A compressor's work in one step."""
+
+    compressor: Compressor
+    values: torch.Tensor  # float32 [parts, tokens, width]
+    gates: torch.Tensor
+    state: PagedRows  # values, and then gates plus their bias
+    entries: PagedRows
+
+
+class Window(NamedTuple):
+    rows: PagedRows
+    tokens: int  # that a token attends to, itself included
+    norm: Norm
+    # float32 [positions, rope_dim]: cosines, then sines. It turns the *last* values, in pairs (2i, 2i + 1), of
+    # everything in the layer.
     cos_sin: torch.Tensor
+
+
+class IndexQueries(NamedTuple):
+    q: torch.Tensor  # [tokens, index_heads, index_dim]
+    weights: torch.Tensor  # [parts, tokens, index_heads]
 
 
 class Entries(NamedTuple):
@@ -35,41 +61,35 @@ class Entries(NamedTuple):
 
     rows: PagedRows
     ratio: int
-    chosen: torch.Tensor | None  # int32 [tokens, top_k] slots, padded with -1; None is every finished entry
+    chosen: torch.Tensor | None  # int32 [tokens, top_k]: as many slots as there can be, then -1. None is all of them
 
 
 class CompressedOps(Protocol):
+    """A layer calls these in turn."""
+
     name: str
 
-    def queries(self, q: torch.Tensor, eps: float | None, cos_sin: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """`q` [tokens, heads, dim] with each head RMS-normalised without a weight, unless `eps` is None, and turned."""
+    def store(
+        self, q: torch.Tensor, q_norm: Norm, rows: torch.Tensor, window: Window, compressions: Sequence[Compression],
+        batch: Batch,
+    ) -> Activations:  # fmt: skip
+        """Store `rows`, normalised and turned, and each compressor's state. Returns `q` after its norm."""
 
-    def write_window(
-        self, rows: torch.Tensor, norm: Norm, cos_sin: torch.Tensor, window: PagedRows, batch: Batch
-    ) -> None:
-        """Store `rows` [tokens, dim] at their positions, normalised and turned."""
+    def queries(
+        self, q: torch.Tensor, window: Window, index: IndexQueries | None, compressions: Sequence[Compression],
+        batch: Batch,
+    ) -> tuple[torch.Tensor, Prepared | None]:  # fmt: skip
+        """`q` [tokens, heads, dim] with each head normalised without a weight, and turned; and the indexer's, turned.
 
-    def compress(
-        self, inputs: torch.Tensor, compressor: Compressor, state: PagedRows, entries: PagedRows, batch: Batch
-    ) -> None:
-        """Store `inputs`, float32 [tokens, 2 * width], in `state`: values, and then gates plus their bias.
-
-        Each token that ends a group then writes its entry: the sum of the values, weighted in each channel by a
+        Each token that ends a group also writes its entry: the sum of the values, weighted in each channel by a
         softmax of the gates, normalised, and turned to the position of the group's first token.
         """
 
     def attend(
-        self,
-        q: torch.Tensor,
-        sinks: torch.Tensor,
-        cos_sin: torch.Tensor,
-        window: PagedRows,
-        window_tokens: int,
-        entries: Entries | None,
-        batch: Batch,
-    ) -> torch.Tensor:
-        """[tokens, heads, dim], turned back by the token's position. A row is both the key and the value.
+        self, q: torch.Tensor, sinks: torch.Tensor, window: Window, entries: Entries | None, groups: int, batch: Batch
+    ) -> list[Activations]:
+        """The results of each of `groups` of heads, side by side, and turned back by the token's position.
 
-        One softmax, at the scale dim ** -0.5, covers the last `window_tokens` rows and the entries. exp of a head's
-        sink, float32 [heads], joins its denominator.
+        A row is both the key and the value. One softmax, at the scale dim ** -0.5, covers the window and the entries.
+        exp of a head's sink, float32 [heads], joins its denominator.
         """

@@ -3,6 +3,8 @@
 Sums are taken in float64 and rounded once, so that a token's result is the same in any batch.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 
@@ -10,9 +12,11 @@ from baton_kernels.attention.reference import TILE_PRODUCTS
 from baton_kernels.batch import Batch
 from baton_kernels.cache.interface import Norm
 from baton_kernels.cache.reference import normalise, wide_dtype
-from baton_kernels.compressed.interface import Compressor, Entries
-from baton_kernels.compressed.layout import PagedRows
+from baton_kernels.compressed.interface import Compression, Entries, IndexQueries, Window
 from baton_kernels.compressed.rows import fetch, find, store
+from baton_kernels.dense.interface import Activations, DenseOps
+from baton_kernels.indexer.interface import Indexer
+from baton_kernels.latent.interface import Prepared
 
 
 def finished_entries(positions: torch.Tensor, ratio: int) -> torch.Tensor:
@@ -23,51 +27,38 @@ def finished_entries(positions: torch.Tensor, ratio: int) -> torch.Tensor:
 class TorchCompressed:
     name = "torch"
 
-    def queries(self, q: torch.Tensor, eps: float | None, cos_sin: torch.Tensor, batch: Batch) -> torch.Tensor:
-        wide = q.to(wide_dtype(q.device))
-        if eps is not None:
-            wide = F.rms_norm(wide, wide.shape[-1:], eps=eps)
-        return _turned(wide, cos_sin, batch.positions).to(q.dtype)
+    def __init__(self, dense: DenseOps, indexer: Indexer) -> None:
+        self._dense, self._indexer = dense, indexer
 
-    def write_window(
-        self, rows: torch.Tensor, norm: Norm, cos_sin: torch.Tensor, window: PagedRows, batch: Batch
-    ) -> None:
-        turned = _turned(normalise(rows, norm)[:, None], cos_sin, batch.positions)[:, 0]
-        store(window, find(window, batch.sequences, batch.positions[:, None])[:, 0], turned)
+    def store(
+        self, q: torch.Tensor, q_norm: Norm, rows: torch.Tensor, window: Window, compressions: Sequence[Compression],
+        batch: Batch,
+    ) -> Activations:  # fmt: skip
+        sequences, positions = batch.sequences, batch.positions
+        turned = _turned(normalise(rows.sum(0), window.norm)[:, None], window.cos_sin, positions)[:, 0]
+        store(window.rows, find(window.rows, sequences, positions[:, None])[:, 0], turned)
+        for compressor, values, gates, state, _ in compressions:
+            both = torch.cat((values.sum(0), gates.sum(0) + compressor.bias[positions % compressor.ratio]), 1)
+            store(state, find(state, sequences, positions[:, None])[:, 0], both)
+        return self._dense.rms_norm(q.sum(0).to(q_norm.weight.dtype), q_norm.weight, q_norm.eps)
 
-    def compress(
-        self, inputs: torch.Tensor, compressor: Compressor, state: PagedRows, entries: PagedRows, batch: Batch
-    ) -> None:
-        ratio = compressor.ratio
-        values, gates = inputs.chunk(2, 1)
-        rows = torch.cat((values, gates + compressor.bias[batch.positions % ratio]), 1)
-        store(state, find(state, batch.sequences, batch.positions[:, None])[:, 0], rows)
-
-        ends_group = (batch.positions >= 0) & (batch.positions % ratio == ratio - 1)
-        sequences, positions = batch.sequences[ends_group], batch.positions[ends_group]
-        if not len(positions):
-            return
-        slots = find(state, sequences, _last(positions, 2 * ratio if compressor.overlaps else ratio))
-        group = fetch(state, slots, wide_dtype(inputs.device)).unflatten(2, (2, -1))  # [groups, tokens, 2, width]
-        if compressor.overlaps:
-            first_halves, second_halves = group.chunk(2, -1)
-            group = torch.cat((first_halves[:, :ratio], second_halves[:, ratio:]), 1)
-        weights = group[:, :, 1].masked_fill(slots[..., None] < 0, -torch.inf).softmax(1)
-        folded = normalise((weights * group[:, :, 0]).sum(1), compressor.norm)
-        turned = _turned(folded[:, None], compressor.cos_sin, positions + 1 - ratio)[:, 0]
-        store(entries, find(entries, sequences, positions[:, None] // ratio)[:, 0], turned)
+    def queries(
+        self, q: torch.Tensor, window: Window, index: IndexQueries | None, compressions: Sequence[Compression],
+        batch: Batch,
+    ) -> tuple[torch.Tensor, Prepared | None]:  # fmt: skip
+        for compression in compressions:
+            _fold(compression, window.cos_sin, batch)
+        wide, prepared = wide_dtype(q.device), None
+        if index:
+            turned = _turned(index.q.to(wide), window.cos_sin, batch.positions).to(q.dtype)
+            prepared = self._indexer.prepare(turned, index.weights.sum(0), None, batch)
+        normalised = F.rms_norm(q.to(wide), q.shape[-1:], eps=window.norm.eps)
+        return _turned(normalised, window.cos_sin, batch.positions).to(q.dtype), prepared
 
     def attend(
-        self,
-        q: torch.Tensor,
-        sinks: torch.Tensor,
-        cos_sin: torch.Tensor,
-        window: PagedRows,
-        window_tokens: int,
-        entries: Entries | None,
-        batch: Batch,
-    ) -> torch.Tensor:
-        sources = [(window, find(window, batch.sequences, _last(batch.positions, window_tokens)))]
+        self, q: torch.Tensor, sinks: torch.Tensor, window: Window, entries: Entries | None, groups: int, batch: Batch
+    ) -> list[Activations]:
+        sources = [(window.rows, find(window.rows, batch.sequences, _last(batch.positions, window.tokens)))]
         if entries:
             sources.append((entries.rows, _all_finished(entries, batch) if entries.chosen is None else entries.chosen))
         width, wide = sum(slots.shape[1] for _, slots in sources), wide_dtype(q.device)
@@ -80,8 +71,26 @@ class TorchCompressed:
             scores = (q[tile].to(wide) @ rows.mT * q.shape[2] ** -0.5).masked_fill_(is_missing[:, None], -torch.inf)
             with_sinks = torch.cat((scores, sinks.to(wide).expand(len(scores), -1)[..., None]), 2)
             mixed = with_sinks.softmax(2)[..., :-1] @ rows
-            out[tile] = _turned(mixed, cos_sin, batch.positions[tile], direction=-1)
-        return out
+            out[tile] = _turned(mixed, window.cos_sin, batch.positions[tile], direction=-1)
+        return [Activations(group) for group in out.flatten(1).chunk(groups, 1)]
+
+
+def _fold(compression: Compression, cos_sin: torch.Tensor, batch: Batch) -> None:
+    compressor, _, _, state, entries = compression
+    ratio = compressor.ratio
+    ends_group = (batch.positions >= 0) & (batch.positions % ratio == ratio - 1)
+    sequences, positions = batch.sequences[ends_group], batch.positions[ends_group]
+    if not len(positions):
+        return
+    slots = find(state, sequences, _last(positions, 2 * ratio if compressor.overlaps else ratio))
+    group = fetch(state, slots, wide_dtype(slots.device)).unflatten(2, (2, -1))  # [groups, tokens, 2, width]
+    if compressor.overlaps:
+        first_halves, second_halves = group.chunk(2, -1)
+        group = torch.cat((first_halves[:, :ratio], second_halves[:, ratio:]), 1)
+    weights = group[:, :, 1].masked_fill(slots[..., None] < 0, -torch.inf).softmax(1)
+    folded = normalise((weights * group[:, :, 0]).sum(1), compressor.norm)
+    turned = _turned(folded[:, None], cos_sin, positions + 1 - ratio)[:, 0]
+    store(entries, find(entries, sequences, positions[:, None] // ratio)[:, 0], turned)
 
 
 def _last(positions: torch.Tensor, count: int) -> torch.Tensor:

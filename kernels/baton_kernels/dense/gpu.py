@@ -7,7 +7,7 @@ import torch
 from baton_kernels.attention.support import HOPPER
 from baton_kernels.dense import narrow, narrow_experts, rowwise
 from baton_kernels.dense.interface import Activations, Choices, Experts, Router, Weight
-from baton_kernels.dense.routing import MOST_EXPERTS, route
+from baton_kernels.dense.routing import MOST_EXPERTS, Lists, route
 from baton_kernels.dense.rowwise import Rows
 from baton_kernels.dense.wide import product as wide
 from baton_kernels.dense.wide.ring import GROUP_ROWS, TILE_ROWS
@@ -41,12 +41,13 @@ class TritonDense:
 
     name = "triton"
 
-    def __init__(self, device: torch.device, fp8: bool) -> None:
+    def __init__(self, device: torch.device, fp8: bool, limit: float | None = None) -> None:
+        """A `limit` clamps the activations of MLPs and experts, as `MixtureOps.mlp` says."""
         card = torch.cuda.get_device_properties(device)
-        self._fp8 = fp8
+        self._fp8, self._limit = fp8, limit
         self._hopper = card.major == HOPPER
         self._multiprocessors = card.multi_processor_count
-        self._wide = wide.WideProduct(device, self._multiprocessors)
+        self._wide = wide.WideProduct(device, self._multiprocessors, limit)
         self._counts = torch.zeros(MOST_EXPERTS + 1, dtype=torch.int32, device=device)
 
     def pack(self, weight: Weight) -> Weight:
@@ -63,9 +64,14 @@ class TritonDense:
     def linear_parts(self, x: Activations, weights: Sequence[Weight]) -> list[torch.Tensor]:
         rows, dtype = len(x.values), x.values.dtype
         if not rows or not self._is_narrow(rows, weights[0], dtype):
-            return [self.linear(x, weight)[None] for weight in weights]
+            first, *second = weights
+            return [self.linear(x, first)[None], *(self.linear(x, weight, torch.float32)[None] for weight in second)]
         side = (x.values.contiguous(), weights[1]) if len(weights) > 1 else None
         return self._parts(_input(x, weights[0]), weights[0], side)
+
+    def linear_of_parts(self, parts: torch.Tensor, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        rows = _rows_for(weight, parts.shape[1], parts.new_empty(0, dtype=dtype))
+        return self._whole(rowwise.prepare(parts, rows), weight, dtype)
 
     def mlp(self, x: Activations, gate_up: Weight, down: Weight) -> torch.Tensor:
         rows, dtype = len(x.values), x.values.dtype
@@ -75,7 +81,7 @@ class TritonDense:
         if self._is_wide(rows, gate_up, dtype) and wide.serves(down, dtype):
             self._wide(_input(x, gate_up), gate_up, hidden)
         else:
-            rowwise.prepare(self.linear_parts(x, [gate_up])[0], hidden, gated=True)
+            rowwise.prepare(self.linear_parts(x, [gate_up])[0], hidden, gated=True, limit=self._limit)
         return self._whole(hidden, down, dtype)
 
     def rms_norm(
@@ -84,37 +90,41 @@ class TritonDense:
         return rowwise.rms_norm(x, weight, eps, residual, self._fp8)
 
     def route(self, x: Activations, router: Router, experts: Experts, positions: torch.Tensor) -> Choices:
-        tokens, dtype, gate = len(x.values), x.values.dtype, Weight(router.gate)
-        if tokens and self._is_narrow(tokens, gate, dtype):
-            (logits,) = self._parts(_input(x, gate), gate)
-        else:
-            logits = self.linear(x, gate, torch.float32)[None]
-        if tokens * router.routing.top_k <= WIDE_EXPERT_ROWS * len(router.gate):
-            tile = narrow_experts.FEW_ROWS
-        elif self._hopper and wide.serves(experts.gate_up, dtype) and wide.serves(experts.down, dtype):
-            tile = TILE_ROWS
-        else:
-            tile = narrow_experts.MANY_ROWS
-        return route(logits, router, experts, positions, self._counts, tile)
+        tile = self.expert_tile(len(x.values) * router.routing.top_k / len(router.gate), experts, x.values.dtype)
+        return route(self.router_logits(x, router.gate), router, experts, positions, self._counts, tile)
 
     def experts(
         self, x: Activations, choices: Choices, experts: Experts, addend: torch.Tensor | None = None
     ) -> torch.Tensor:
-        like, lists = x.values, choices.plan
-        if not len(like):
-            return torch.empty_like(like)
-        rows = _input(x, experts.gate_up)
+        if not len(x.values):
+            return torch.empty_like(x.values)
+        return rowwise.combine(self.each_expert(x, choices.plan, experts), choices, addend)
+
+    def router_logits(self, x: Activations, gate: torch.Tensor) -> torch.Tensor:
+        """float32, in parts."""
+        tokens, weight = len(x.values), Weight(gate)
+        if tokens and self._is_narrow(tokens, weight, x.values.dtype):
+            return self._parts(_input(x, weight), weight)[0]
+        return self.linear(x, weight, torch.float32)[None]
+
+    def expert_tile(self, rows_each: float, experts: Experts, dtype: torch.dtype) -> int:
+        if rows_each <= WIDE_EXPERT_ROWS:
+            return narrow_experts.FEW_ROWS
+        is_wide = self._hopper and wide.serves(experts.gate_up, dtype) and wide.serves(experts.down, dtype)
+        return TILE_ROWS if is_wide else narrow_experts.MANY_ROWS
+
+    def each_expert(self, x: Activations, lists: Lists, experts: Experts) -> torch.Tensor:
+        """The result of each pair, in the row that the lists then name."""
+        like, rows = x.values, _input(x, experts.gate_up)
         if lists.tile == TILE_ROWS:
             schedule = lay_out(lists, align=GROUP_ROWS)
             hidden = _rows_for(experts.down, len(schedule.sources), like)
             self._wide(rows, experts.gate_up, hidden, schedule, schedule.sources)
             results = like.new_empty(len(schedule.sources), like.shape[1])
-            self._wide(hidden, experts.down, Rows(results, None), schedule)
-        else:
-            hidden = _rows_for(experts.down, lists.places.numel(), like)
-            rowwise.prepare(narrow_experts.up(rows, experts.gate_up, lists, self._multiprocessors), hidden, gated=True)
-            results = narrow_experts.down(hidden, experts.down, lists, like.dtype, self._multiprocessors)
-        return rowwise.combine(results, choices, addend)
+            return self._wide(hidden, experts.down, Rows(results, None), schedule).values
+        parts = narrow_experts.up(rows, experts.gate_up, lists, self._multiprocessors)
+        hidden = rowwise.prepare(parts, _rows_for(experts.down, lists.places.numel(), like), True, self._limit)
+        return narrow_experts.down(hidden, experts.down, lists, like.dtype, self._multiprocessors)
 
     def _is_wide(self, rows: int, weight: Weight, dtype: torch.dtype) -> bool:
         share = wide.count_work(rows, len(weight.values)) / self._multiprocessors
@@ -126,7 +136,7 @@ class TritonDense:
         return not self._is_wide(rows, weight, dtype)
 
     def _parts(self, x: Rows, weight: Weight, side: tuple[torch.Tensor, Weight] | None = None) -> list[torch.Tensor]:
-        parts = narrow.filling_parts(len(x.values), weight, self._multiprocessors)
+        parts = narrow.filling_parts(len(x.values), weight, self._multiprocessors, side[1] if side else None)
         return narrow.product(x, weight, torch.float32, parts, side)
 
     def _whole(self, x: Rows, weight: Weight, dtype: torch.dtype) -> torch.Tensor:

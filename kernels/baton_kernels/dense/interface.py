@@ -76,8 +76,12 @@ class DenseOps(Protocol):
     def linear_parts(self, x: Activations, weights: Sequence[Weight]) -> list[torch.Tensor]:
         """For each weight a tensor [parts, tokens, out], whose sum over the parts is the product.
 
-        There are one or two weights, and a second is not fp8. Several parts are float32, and a single one may be.
+        There are one or two weights. A second is not fp8, and its product is float32. So are several parts, and a
+        single one may be.
         """
+
+    def linear_of_parts(self, parts: torch.Tensor, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        """`linear` of the sum of `parts`, in the model's `dtype`."""
 
     def mlp(self, x: Activations, gate_up: Weight, down: Weight) -> torch.Tensor:
         """down(silu(gate x) * up x)."""

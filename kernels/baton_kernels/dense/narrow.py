@@ -120,9 +120,10 @@ def _count_tiles(rows: int, weight: Weight) -> int:
     return triton.cdiv(rows, tiling.rows) * triton.cdiv(len(weight.values), tiling.columns)
 
 
-def filling_parts(rows: int, weight: Weight, multiprocessors: int) -> int:
-    """Into how many parts the depth is best split."""
-    return cut_depth(weight, _tiling(rows).blocks * multiprocessors // _count_tiles(rows, weight)).parts
+def filling_parts(rows: int, weight: Weight, multiprocessors: int, side: Weight | None = None) -> int:
+    """Into how many parts the depth is best split. The larger of the two weights decides."""
+    tiles = max(_count_tiles(rows, weight), _count_tiles(rows, side) * side.values.itemsize if side else 0)
+    return cut_depth(weight, _tiling(rows).blocks * multiprocessors // tiles).parts
 
 
 def product(

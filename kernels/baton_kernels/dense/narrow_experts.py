@@ -24,14 +24,14 @@ AHEAD_VALUES = 32768  # of a block's weights. What all blocks ask for in advance
 
 
 @triton.jit
-def _find_tile(counts: tl.tensor, tiles: tl.tensor, shared_tiles: tl.tensor) -> tl.tensor:
+def find_tile(counts: tl.tensor, tiles: tl.tensor, shared_tiles: tl.tensor) -> tl.tensor:
     """Where this block's tile starts in the lists, or -1. Spare blocks can be thousands, and should read no more."""
     index = tl.program_id(2)
     return tl.where(index < shared_tiles + chain.load_early(counts), chain.load_early(tiles + index), -1)
 
 
 @triton.jit
-def _read_tile(
+def read_tile(
     counts: tl.tensor, members: tl.tensor, tile: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tuple:
     """A tile's expert, its pairs, and which of those exist. The others repeat the first."""
@@ -51,11 +51,11 @@ def _expert_product(
     """A row of `x` is a token, or on the way DOWN a pair. Only then are the lists older than the previous kernel."""
     if not DOWN:
         chain.follow()
-    tile = _find_tile(counts, tiles, shared_tiles)
+    tile = find_tile(counts, tiles, shared_tiles)
     if tile < 0:
         chain.follow()
         return
-    expert, pair, live = _read_tile(counts, members, tile, tokens, ROWS)
+    expert, pair, live = read_tile(counts, members, tile, tokens, ROWS)
     part, first = tl.program_id(0), tl.program_id(1) * COLUMNS
     start, end = part * span, min(part * span + span, depth)
     w += (expert.to(tl.int64) * width + first) * depth
@@ -79,11 +79,11 @@ def _shallow_product(
 ) -> None:  # fmt: skip
     """The way down from a narrow expert. A block keeps its rows of `x`, and goes through a `run` of weight tiles."""
     DEPTH: tl.constexpr = STEPS * GROUP
-    tile = _find_tile(counts, tiles, shared_tiles)
+    tile = find_tile(counts, tiles, shared_tiles)
     if tile < 0:
         chain.follow()
         return
-    expert, pair, live = _read_tile(counts, members, tile, tokens, ROWS)
+    expert, pair, live = read_tile(counts, members, tile, tokens, ROWS)
     first = tl.program_id(1) * run
     end = min(first + run, width // COLUMNS)
     w += expert.to(tl.int64) * width * DEPTH

@@ -78,7 +78,11 @@ class TorchDense:
         return out[: len(rows)].to(dtype or rows.dtype)
 
     def linear_parts(self, x: Activations, weights: Sequence[Weight]) -> list[torch.Tensor]:
-        return [self.linear(x, weight)[None] for weight in weights]
+        first, *second = weights
+        return [self.linear(x, first)[None], *(self.linear(x, weight, torch.float32)[None] for weight in second)]
+
+    def linear_of_parts(self, parts: torch.Tensor, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        return self.linear(Activations(parts.sum(0).to(dtype)), weight)
 
     def mlp(self, x: Activations, gate_up: Weight, down: Weight) -> torch.Tensor:
         gate, up = self.linear(x, gate_up, torch.float32).chunk(2, dim=-1)

@@ -37,8 +37,8 @@ def _drop_groups(choice: tl.tensor, KEPT: tl.constexpr, GROUP_TOP: tl.constexpr)
     rest = choice
     merit = tl.zeros(group.shape, tl.float32)
     for _ in tl.static_range(GROUP_TOP):
-        best, at = tl.max(rest, 1, return_indices=True)
-        merit += best
+        top, at = tl.max(rest, 1, return_indices=True)
+        merit += top
         rest = tl.where(member == at[:, None], NONE, rest)
     tied = (merit[None, :] == merit[:, None]) & (group[None, :] < group[:, None])
     ahead = tl.sum(((merit[None, :] > merit[:, None]) | tied).to(tl.int32), 1)
@@ -46,7 +46,7 @@ def _drop_groups(choice: tl.tensor, KEPT: tl.constexpr, GROUP_TOP: tl.constexpr)
 
 
 @triton.jit
-def _best(
+def best(
     choice: tl.tensor, score: tl.tensor, expert: tl.tensor, real: tl.tensor, rank: tl.tensor, TOP_K: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The best experts and their scores, by rank. A warp reduces integers in one instruction, so this works on bits."""
@@ -63,6 +63,30 @@ def _best(
     return ids, scores.to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def enlist(
+    chosen: tl.tensor, weight: tl.tensor, rank: tl.tensor, live: tl.tensor, ids: tl.tensor, weights: tl.tensor,
+    counts: tl.tensor, members: tl.tensor, tiles: tl.tensor, places: tl.tensor, tile: tl.tensor,
+    shared_tiles: tl.tensor, first: tl.tensor, routed: tl.tensor, TOP_K: tl.constexpr, COPIES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store this block's token's choices, and add it to the lists of those that the rank holds."""
+    token, tokens = tl.program_id(0), tl.num_programs(0)
+    tl.store(ids + token * TOP_K + rank, tl.where(live, chosen, -1), rank < TOP_K)
+    tl.store(weights + token * TOP_K + rank, weight, rank < TOP_K)
+
+    # The shared expert takes every token, so its list needs no counting.
+    local = chosen - first
+    held, shared = live & (local >= 0) & (local < routed), (rank >= TOP_K) & (rank < COPIES)
+    slot = tl.where(shared, token, tl.atomic_add(counts + 1 + local, 1, held, sem="relaxed"))
+    tl.store(counts + 1 + routed, tokens, (token == 0) & (COPIES > TOP_K))
+    start, pair = tl.where(shared, routed, local) * tokens + slot, token * COPIES + rank
+    tl.store(members + start, pair, held | shared)
+    tl.store(places + pair, tl.where(held | shared, pair, -1), rank < COPIES)
+    opens = slot % tile == 0
+    index = shared_tiles + tl.atomic_add(counts + 0 * rank, 1, held & opens, sem="relaxed")
+    tl.store(tiles + tl.where(shared, token // tile, index), start, (held | shared) & opens)
+
+
 @triton.jit(do_not_specialize=["parts", "positions", "first", "routed", "tile", "shared_tiles"])
 def _route(
     logits: tl.tensor, parts: tl.tensor, part_stride: tl.tensor, stride: tl.tensor, bias: tl.tensor,
@@ -71,7 +95,7 @@ def _route(
     GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, GROUP_TOP: tl.constexpr, TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALISE: tl.constexpr, COPIES: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, tokens = tl.program_id(0), tl.num_programs(0)
+    token = tl.program_id(0)
     group = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     member = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     expert, real = group * SIZE + member, (group < GROUPS) & (member < SIZE)
@@ -90,41 +114,38 @@ def _route(
     if KEPT < GROUPS:
         choice = _drop_groups(choice, KEPT, GROUP_TOP)
     rank = tl.arange(0, max(32, triton.next_power_of_2(COPIES)))
-    chosen, weight = _best(choice, score, expert, real, rank, TOP_K)
+    chosen, weight = best(choice, score, expert, real, rank, TOP_K)
     if NORMALISE:
         weight /= tl.sum(weight) + 1e-20
-    tl.store(ids + token * TOP_K + rank, tl.where(live, chosen, -1), rank < TOP_K)
-    tl.store(weights + token * TOP_K + rank, weight * scale, rank < TOP_K)
+    enlist(
+        chosen, weight * scale, rank, live, ids, weights, counts, members, tiles, places, tile, shared_tiles, first,
+        routed, TOP_K, COPIES,
+    )  # fmt: skip
 
-    # The shared expert takes every token, so its list needs no counting.
-    local = chosen - first
-    held, shared = live & (local >= 0) & (local < routed), (rank >= TOP_K) & (rank < COPIES)
-    slot = tl.where(shared, token, tl.atomic_add(counts + 1 + local, 1, held, sem="relaxed"))
-    tl.store(counts + 1 + routed, tokens, (token == 0) & (COPIES > TOP_K))
-    start, pair = tl.where(shared, routed, local) * tokens + slot, token * COPIES + rank
-    tl.store(members + start, pair, held | shared)
-    tl.store(places + pair, tl.where(held | shared, pair, -1), rank < COPIES)
-    opens = slot % tile == 0
-    index = shared_tiles + tl.atomic_add(counts + 0 * rank, 1, held & opens, sem="relaxed")
-    tl.store(tiles + tl.where(shared, token // tile, index), start, (held | shared) & opens)
+
+def empty_choices(
+    tokens: int, top_k: int, total: int, experts: Experts, counts: torch.Tensor, tile: int
+) -> tuple[Choices, tuple[torch.Tensor | int, ...]]:
+    """Among `total` experts, with lists in tiles of `tile` as their plan; and the arguments that `enlist` fills."""
+    copies, pairs = top_k + experts.shared, tokens * min(top_k, experts.routed)
+    shared_tiles = triton.cdiv(tokens, tile) if experts.shared else 0
+    most_tiles = shared_tiles + (pairs + min(experts.routed, pairs) * (tile - 1)) // tile
+    expected_tiles = shared_tiles + triton.cdiv(min(tokens * top_k, total) * experts.routed, total)
+    ids, weights = counts.new_empty(tokens, top_k), counts.new_empty(tokens, top_k, dtype=torch.float32)
+    members, tiles = counts.new_empty(len(experts.down.values), tokens), counts.new_empty(most_tiles)
+    lists = counts, members, tiles, counts.new_empty(tokens, copies), tile, shared_tiles
+    return Choices(ids, weights, Lists(*lists, expected_tiles)), (ids, weights, *lists, experts.first, experts.routed)
 
 
 def route(
     logits: torch.Tensor, router: Router, experts: Experts, positions: torch.Tensor, counts: torch.Tensor, tile: int
 ) -> Choices:
-    """`logits` come in parts. The plan is the lists, in tiles of `tile`."""
+    """`logits` come in parts."""
     routing, (tokens, total) = router.routing, logits.shape[1:]
-    copies, pairs = routing.top_k + experts.shared, tokens * min(routing.top_k, experts.routed)
-    shared_tiles = triton.cdiv(tokens, tile) if experts.shared else 0
-    most_tiles = shared_tiles + (pairs + min(experts.routed, pairs) * (tile - 1)) // tile
-    expected_tiles = shared_tiles + triton.cdiv(min(tokens * routing.top_k, total) * experts.routed, total)
-    ids, weights = counts.new_empty(tokens, routing.top_k), logits.new_empty(tokens, routing.top_k)
-    members, tiles = counts.new_empty(len(experts.down.values), tokens), counts.new_empty(most_tiles)
-    places = counts.new_empty(tokens, copies)
+    choices, targets = empty_choices(tokens, routing.top_k, total, experts, counts, tile)
     _route[(tokens,)](
-        *describe(logits), router.bias, positions, ids, weights, counts, members, tiles, places, tile, shared_tiles,
-        experts.first, experts.routed, float(routing.scale), routing.groups, total // routing.groups,
-        routing.kept_groups, routing.group_top, routing.top_k, routing.sigmoid, routing.normalise, copies,
-        num_warps=1, launch_pdl=chain.overlaps(logits.device),
+        *describe(logits), router.bias, positions, *targets, float(routing.scale), routing.groups,
+        total // routing.groups, routing.kept_groups, routing.group_top, routing.top_k, routing.sigmoid,
+        routing.normalise, routing.top_k + experts.shared, num_warps=1, launch_pdl=chain.overlaps(logits.device),
     )  # fmt: skip
-    return Choices(ids, weights, Lists(counts, members, tiles, places, tile, shared_tiles, expected_tiles))
+    return choices

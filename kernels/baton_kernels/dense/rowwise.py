@@ -58,7 +58,7 @@ def empty_activations(
 
 
 @triton.jit
-def _store_groups(
+def store_groups(
     y: tl.tensor, values: tl.tensor, scales: tl.tensor, pitch: tl.tensor, row: tl.tensor, group: tl.tensor,
     width: tl.tensor,
 ) -> None:  # fmt: skip
@@ -73,10 +73,23 @@ def _store_groups(
     tl.store(values + at, y.to(values.dtype.element_ty), column < width)
 
 
+@triton.jit
+def clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tuple:
+    if limit is not None:
+        gate, up = tl.minimum(gate, limit), tl.minimum(tl.maximum(up, -limit), limit)
+    return gate, up
+
+
+@triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    gate, up = clamped(gate, up, limit)
+    return gate * tl.sigmoid(gate) * up
+
+
 @triton.jit(do_not_specialize=["parts"])
 def _prepare(
     x: tl.tensor, parts: tl.tensor, part_stride: tl.tensor, stride: tl.tensor, values: tl.tensor, scales: tl.tensor,
-    pitch: tl.tensor, width: tl.tensor, GATED: tl.constexpr, GROUPS: tl.constexpr,
+    pitch: tl.tensor, width: tl.tensor, limit: tl.tensor, GATED: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
@@ -86,22 +99,42 @@ def _prepare(
     if GATED:
         halves = x[None, :, :] + tl.arange(0, 2)[:, None, None] * width
         gate, up = load_sum(halves, (column < width)[None, :, :], parts, part_stride).permute(1, 2, 0).split()
-        y = gate * tl.sigmoid(gate) * up
+        y = swiglu(gate, up, limit)
     else:
         y = load_sum(x, column < width, parts, part_stride)
-    _store_groups(y, values, scales, pitch, row, group, width)
+    store_groups(y, values, scales, pitch, row, group, width)
 
 
-def prepare(parts: torch.Tensor, out: Rows, gated: bool = False) -> Rows:
+def prepare(parts: torch.Tensor, out: Rows, gated: bool = False, limit: float | None = None) -> Rows:
     """Fill `out` with the sum of `parts`, or if `gated` with silu(its first half) * its second half."""
     rows, width = out.values.shape
     most_groups, most_warps = PARTS_BLOCK if parts.dtype == torch.float32 else WHOLE_BLOCK
     groups = min(most_groups, triton.next_power_of_2(triton.cdiv(width, WEIGHT_BLOCK)))
     _prepare[rows, triton.cdiv(width, groups * WEIGHT_BLOCK)](
-        *describe(parts), *out, out.pitch, width, gated, groups,
+        *describe(parts), *out, out.pitch, width, limit, gated, groups,
         num_warps=min(groups, most_warps), launch_pdl=chain.overlaps(parts.device),
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def row_columns(WIDTH: tl.constexpr) -> tl.tensor:
+    """[groups, GROUP]: those of a whole row, and some beyond it."""
+    group = tl.arange(0, triton.next_power_of_2((WIDTH + GROUP - 1) // GROUP))
+    return group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+
+
+@triton.jit
+def store_normalised(
+    y: tl.tensor, gain: tl.tensor, eps: tl.tensor, out: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    pitch: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """The RMS norm of `y` goes to this block's row of `out`, and quantized to that of `values`."""
+    row, column = tl.program_id(0).to(tl.int64), row_columns(WIDTH)
+    y = (y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain.to(tl.float32)).to(out.dtype.element_ty)
+    tl.store(out + row * WIDTH + column, y, column < WIDTH)
+    if values is not None:
+        store_groups(y.to(tl.float32), values, scales, pitch, row, tl.arange(0, y.shape[0]), WIDTH)
 
 
 @triton.jit
@@ -109,10 +142,8 @@ def normalise_row(
     x: tl.tensor, parts: tl.tensor, part_stride: tl.tensor, residual: tl.tensor, weight: tl.tensor, eps: tl.tensor,
     out: tl.tensor, values: tl.tensor, scales: tl.tensor, pitch: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The RMS norm of the row at `x` goes to this block's row of `out`, and quantized to that of `values`."""
-    row = tl.program_id(0).to(tl.int64)
-    group = tl.arange(0, triton.next_power_of_2((WIDTH + GROUP - 1) // GROUP))
-    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    """`store_normalised` of the row at `x`."""
+    column = row_columns(WIDTH)
     inside = column < WIDTH
     gain = tl.load(weight + column, inside, 0.0)
     chain.follow()
@@ -121,10 +152,7 @@ def normalise_row(
         total = (y + tl.load(residual + column, inside, 0.0)).to(residual.dtype.element_ty)
         tl.store(residual + column, total, inside)
         y = total.to(tl.float32)
-    y = (y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain.to(tl.float32)).to(out.dtype.element_ty)
-    tl.store(out + row * WIDTH + column, y, inside)
-    if values is not None:
-        _store_groups(y.to(tl.float32), values, scales, pitch, row, group, WIDTH)
+    store_normalised(y, gain, eps, out, values, scales, pitch, WIDTH)
 
 
 @triton.jit

@@ -1,11 +1,14 @@
 """Hyper-connections: a residual of several streams, which each block reads, mixes and writes by learned shares.
 
-`streams` is [tokens, n, hidden]. A token's result depends on nothing but its own streams.
+A token's result depends on nothing but its own streams.
 """
 
 from typing import NamedTuple, Protocol
 
 import torch
+
+from baton_kernels.cache.interface import Norm
+from baton_kernels.dense.interface import Activations
 
 
 class Connection(NamedTuple):
@@ -17,30 +20,27 @@ class Connection(NamedTuple):
     matrix: torch.Tensor  # [logits, n * hidden]
     scale: torch.Tensor  # [3]: one for each kind of logit
     base: torch.Tensor  # [logits]
-    norm_eps: float
+    norm: Norm  # of the block's input. The flat streams' norm has its eps, and no weight
     eps: float
     sinkhorn_rounds: int
 
 
-class Shares(NamedTuple):
-    """float32. Stream j becomes `write[j] * y + sum over i of mix[i, j] * stream i`."""
-
-    write: torch.Tensor  # [tokens, n]
-    mix: torch.Tensor  # [tokens, n, n]
+class Residual(NamedTuple):
+    streams: torch.Tensor  # [tokens, n, hidden]; may be strided in the first two dimensions
+    logits: torch.Tensor | None = None  # [tokens, logits]: of the block that last read the streams
 
 
 class HyperOps(Protocol):
     name: str
 
-    def read(self, streams: torch.Tensor, connection: Connection) -> tuple[torch.Tensor, Shares]:
-        """A block's input [tokens, hidden], which is the streams weighted by sigmoid + eps, and its shares.
+    def advance(
+        self, residual: Residual, y: torch.Tensor | None, connection: Connection
+    ) -> tuple[Residual, Activations]:
+        """Write the result `y` [tokens, hidden] of the block before, if there is one, and read the next one's input.
 
-        `write` is twice a sigmoid. `mix` is a softmax of each row, plus eps. Its columns are then divided by their
-        sums plus eps, and in each further Sinkhorn round first its rows and then its columns.
+        Stream j becomes `write[j] * y + sum over i of mix[i, j] * stream i`. `write` is twice a sigmoid. `mix` is a
+        softmax of each row, plus eps. Its columns are then divided by their sums plus eps, and in each further
+        Sinkhorn round first its rows and then its columns.
+
+        The input is the norm of the new streams' sum, in which each is weighted by a sigmoid plus eps.
         """
-
-    def write(self, streams: torch.Tensor, y: torch.Tensor, shares: Shares) -> torch.Tensor:
-        """The streams after a block whose result is `y` [tokens, hidden]."""
-
-    def merge(self, streams: torch.Tensor, connection: Connection) -> torch.Tensor:
-        """What `read` gives first, from a connection that has no other logits."""

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from baton_kernels.cache.reference import wide_dtype
-from baton_kernels.hyper.interface import Connection, Shares
+from baton_kernels.dense.interface import Activations
+from baton_kernels.dense.reference import TorchDense
+from baton_kernels.hyper.interface import Connection, Residual
 
 COLUMN_SUMS, ROW_SUMS = 1, 2  # the dimension of [tokens, n, n] that each runs along
 
@@ -15,32 +17,29 @@ COLUMN_SUMS, ROW_SUMS = 1, 2  # the dimension of [tokens, n, n] that each runs a
 class TorchHyper:
     name = "torch"
 
-    def read(self, streams: torch.Tensor, connection: Connection) -> tuple[torch.Tensor, Shares]:
-        wide, count = streams.to(wide_dtype(streams.device)), streams.shape[1]
-        read, write, mix = _logits(wide, connection, [count, count, count * count])
-        mix = mix.unflatten(1, (count, count)).softmax(2) + connection.eps
-        for dim in [COLUMN_SUMS] + [ROW_SUMS, COLUMN_SUMS] * (connection.sinkhorn_rounds - 1):
-            mix /= mix.sum(dim, keepdim=True).add_(connection.eps)
-        shares = Shares((2 * write.sigmoid()).float(), mix.float())
-        return _weighted(wide, read, connection).to(streams.dtype), shares
-
-    def write(self, streams: torch.Tensor, y: torch.Tensor, shares: Shares) -> torch.Tensor:
-        wide = wide_dtype(streams.device)
-        mixed = shares.mix.to(wide).mT @ streams.to(wide)
-        return (mixed + shares.write.to(wide)[..., None] * y[:, None]).to(streams.dtype)
-
-    def merge(self, streams: torch.Tensor, connection: Connection) -> torch.Tensor:
-        wide = streams.to(wide_dtype(streams.device))
-        (read,) = _logits(wide, connection, [streams.shape[1]])
-        return _weighted(wide, read, connection).to(streams.dtype)
+    def advance(
+        self, residual: Residual, y: torch.Tensor | None, connection: Connection
+    ) -> tuple[Residual, Activations]:
+        streams = residual.streams if y is None else _written(residual, y, connection)
+        wide, norm = streams.to(wide_dtype(streams.device)), connection.norm
+        logits = _logits(wide, connection)
+        x = ((logits[:, : streams.shape[1], None].sigmoid() + connection.eps) * wide).sum(1)
+        return Residual(streams, logits), TorchDense().rms_norm(x.to(streams.dtype), norm.weight, norm.eps)
 
 
-def _logits(streams: torch.Tensor, connection: Connection, sizes: list[int]) -> list[torch.Tensor]:
-    flat = streams.flatten(1)
-    products = F.linear(F.rms_norm(flat, flat.shape[1:], eps=connection.norm_eps), connection.matrix.to(flat.dtype))
-    kinds = zip(products.split(sizes, 1), connection.scale, connection.base.split(sizes), strict=True)
-    return [product * scale + base for product, scale, base in kinds]
+def _written(residual: Residual, y: torch.Tensor, connection: Connection) -> torch.Tensor:
+    (streams, logits), count = residual, residual.streams.shape[1]
+    assert logits is not None
+    _, write, mix = logits.split([count, count, count * count], 1)
+    mix = mix.unflatten(1, (count, count)).softmax(2) + connection.eps
+    for dim in [COLUMN_SUMS] + [ROW_SUMS, COLUMN_SUMS] * (connection.sinkhorn_rounds - 1):
+        mix /= mix.sum(dim, keepdim=True).add_(connection.eps)
+    write, mix = (shares.float().to(logits.dtype) for shares in (2 * write.sigmoid(), mix))
+    return (mix.mT @ streams.to(logits.dtype) + write[..., None] * y[:, None]).to(streams.dtype)
 
 
-def _weighted(streams: torch.Tensor, logits: torch.Tensor, connection: Connection) -> torch.Tensor:
-    return ((logits.sigmoid() + connection.eps)[..., None] * streams).sum(1)
+def _logits(streams: torch.Tensor, connection: Connection) -> torch.Tensor:
+    flat, count = streams.flatten(1), streams.shape[1]
+    products = F.linear(F.rms_norm(flat, flat.shape[1:], eps=connection.norm.eps), connection.matrix.to(flat.dtype))
+    kinds = (torch.arange(products.shape[1], device=flat.device) // count).clamp_max(2)
+    return products * connection.scale[kinds] + connection.base

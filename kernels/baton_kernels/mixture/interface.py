@@ -2,6 +2,8 @@
 
 An fp4 `Weight` has uint8 values [out, in / 2], each two e2m1 numbers with the first in the low nibble, and uint8
 scales [out, in / 32], each 2 ** (byte - 127). A token at position -1 is padding, and goes to no routed expert.
+
+A back end is built with the `limit` of its activations.
 """
 
 from typing import NamedTuple, Protocol
@@ -24,14 +26,27 @@ class Gate(NamedTuple):
     scale: float
 
 
+class Mlp(NamedTuple):
+    gate_up: Weight  # the gate's rows, then the up projection's
+    down: Weight
+
+
 class MixtureOps(Protocol):
     name: str
 
-    def route(self, x: Activations, tokens: torch.Tensor, positions: torch.Tensor, gate: Gate) -> Choices:
-        """Scores are float32."""
+    def pack(self, stacks: Mlp, dtype: torch.dtype) -> Mlp:
+        """Rearrange the routed experts, once and in place, for products with rows of `dtype`."""
 
-    def mlp(self, x: Activations, gate_up: Weight, down: Weight, limit: float) -> torch.Tensor:
+    def mlp(self, x: Activations, mlp: Mlp) -> torch.Tensor:
         """down(silu(min(gate x, limit)) * clamp(up x, -limit, limit))."""
 
-    def experts(self, x: Activations, choices: Choices, experts: Experts, limit: float) -> torch.Tensor:
-        """The weighted sum of each token's experts, each an `mlp`. Those that another rank holds add nothing."""
+    def mix(
+        self, x: Activations, tokens: torch.Tensor, positions: torch.Tensor, gate: Gate, experts: Experts,
+        shared: Mlp | None,
+    ) -> torch.Tensor:  # fmt: skip
+        """`shared`, plus the weighted sum of each token's experts. Those that another rank holds add nothing."""
+
+    def route(
+        self, x: Activations, tokens: torch.Tensor, positions: torch.Tensor, gate: Gate, experts: Experts
+    ) -> Choices:
+        """The first step of `mix`. Scores are float32."""

@@ -10,7 +10,7 @@ from baton_kernels.cache.reference import wide_dtype
 from baton_kernels.compressed.rows import from_ue8m0
 from baton_kernels.dense.interface import Activations, Choices, Experts, Weight
 from baton_kernels.dense.reference import TorchDense, one_expert
-from baton_kernels.mixture.interface import FP4_GROUP, Gate
+from baton_kernels.mixture.interface import FP4_GROUP, Gate, Mlp
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a nibble's low three bits; the fourth is the sign
 
@@ -27,10 +27,15 @@ def widen_fp4(weight: Weight) -> torch.Tensor:
 class TorchMixture:
     name = "torch"
 
-    def __init__(self) -> None:
-        self._dense = TorchDense()
+    def __init__(self, limit: float) -> None:
+        self._dense, self._limit = TorchDense(), limit
 
-    def route(self, x: Activations, tokens: torch.Tensor, positions: torch.Tensor, gate: Gate) -> Choices:
+    def pack(self, stacks: Mlp, dtype: torch.dtype) -> Mlp:
+        return stacks
+
+    def route(
+        self, x: Activations, tokens: torch.Tensor, positions: torch.Tensor, gate: Gate, experts: Experts
+    ) -> Choices:
         logits = self._linear(x, Weight(gate.matrix), torch.float32)
         scores = F.softplus(logits.to(wide_dtype(x.values.device))).sqrt_().float()
         if gate.table is not None:
@@ -43,20 +48,25 @@ class TorchMixture:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return Choices(ids.int().masked_fill_(positions[:, None] < 0, -1), weights * gate.scale)
 
-    def mlp(self, x: Activations, gate_up: Weight, down: Weight, limit: float) -> torch.Tensor:
-        gate, up = self._linear(x, gate_up, torch.float32).to(wide_dtype(x.values.device)).chunk(2, 1)
-        hidden = F.silu(gate.clamp_max(limit)) * up.clamp(-limit, limit)
-        return self._linear(Activations(hidden.to(x.values.dtype)), down, x.values.dtype)
+    def mlp(self, x: Activations, mlp: Mlp) -> torch.Tensor:
+        gate, up = self._linear(x, mlp.gate_up, torch.float32).to(wide_dtype(x.values.device)).chunk(2, 1)
+        hidden = F.silu(gate.clamp_max(self._limit)) * up.clamp(-self._limit, self._limit)
+        return self._linear(Activations(hidden.to(x.values.dtype)), mlp.down, x.values.dtype)
 
-    def experts(self, x: Activations, choices: Choices, experts: Experts, limit: float) -> torch.Tensor:
+    def mix(
+        self, x: Activations, tokens: torch.Tensor, positions: torch.Tensor, gate: Gate, experts: Experts,
+        shared: Mlp | None,
+    ) -> torch.Tensor:  # fmt: skip
+        choices = self.route(x, tokens, positions, gate, experts)
         out = torch.zeros_like(x.values, dtype=torch.float32)
         local = choices.ids - experts.first
         for index in local[(local >= 0) & (local < experts.routed)].unique().tolist():
             is_chosen = local == index  # a table may name an expert twice
-            tokens = is_chosen.any(1).nonzero()[:, 0]
-            gate_up, down = one_expert(experts, index)
-            y = self.mlp(Activations(x.values[tokens]), gate_up, down, limit)
-            out[tokens] += y * (choices.weights * is_chosen)[tokens].sum(1, keepdim=True)
+            rows = is_chosen.any(1).nonzero()[:, 0]
+            y = self.mlp(Activations(x.values[rows]), Mlp(*one_expert(experts, index)))
+            out[rows] += y * (choices.weights * is_chosen)[rows].sum(1, keepdim=True)
+        if shared:
+            out += self.mlp(x, shared)
         return out.to(x.values.dtype)
 
     def _linear(self, x: Activations, weight: Weight, dtype: torch.dtype) -> torch.Tensor:

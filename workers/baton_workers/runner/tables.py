@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from baton_kernels.arithmetic import round_up
+from baton_kernels.tables.choose import choose_sliding_tables
 from baton_kernels.tables.interface import NewBlocks, Scratch, TableSet
-from baton_kernels.tables.reference import TorchSlidingTables
 from baton_workers.cache.pools import NO_PAGE, PageRun, Pages, Pool
 from baton_workers.runner.copies import upload
 
@@ -45,7 +45,8 @@ class _TailTables:
 
     def __init__(self, pools: Sequence[Pool], rows: int, step_tokens: int, device: torch.device) -> None:
         width = round_up(max(pool.tail_pages + pool.pages_for(step_tokens) for pool in pools), WIDTH_STEP)
-        self._served, self._enter = TableSet.of([len(pool.layers) for pool in pools], device), TorchSlidingTables()
+        self._served = TableSet.of([len(pool.layers) for pool in pools], device)
+        self._enter = choose_sliding_tables(device)
         names = [(pool.name, layer) for pool in pools for layer in pool.layers]
         self.tables = torch.full((len(names), rows, width), NO_PAGE, dtype=torch.int32, device=device)
         self.layers = dict(zip(names, self.tables, strict=True))

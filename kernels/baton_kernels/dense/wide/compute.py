@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Tiles
 
-from baton_kernels.dense.rowwise import GROUP, group_scale
+from baton_kernels.dense.rowwise import GROUP, clamped, group_scale
 from baton_kernels.dense.wide.ring import (
     BY_ROW,
     HALF,
@@ -58,8 +58,9 @@ def _accumulate(ring: gl.tuple, turn: gl.tensor, steps: gl.tensor, SIDE: gl.cons
 
 
 @gluon.jit
-def _swiglu(gate: gl.tensor, up: gl.tensor) -> gl.tensor:
+def _swiglu(gate: gl.tensor, up: gl.tensor, limit: gl.tensor) -> gl.tensor:
     """Through the card's rough tanh, whose error is far below fp8's."""
+    gate, up = clamped(gate, up, limit)
     half = 0.5 * gate
     tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], gl.float32, True, 1)
     return (half * tanh + half) * up
@@ -108,7 +109,7 @@ def _shallow_tile(
 @gluon.jit
 def compute(
     out: Tiles, out_scales: gl.tensor, pitch: gl.tensor, staging: Shared, ring: gl.tuple, width: gl.tensor,
-    steps: gl.tensor, GATED: gl.constexpr, SIDE: gl.constexpr,
+    steps: gl.tensor, limit: gl.tensor, GATED: gl.constexpr, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     works, full, empty = ring[4], ring[5], ring[6]
     turn = 0
@@ -126,7 +127,7 @@ def compute(
         else:
             first, second = _accumulate(ring, turn, steps, SIDE)
             if GATED:
-                hidden = _swiglu(first, second)
+                hidden = _swiglu(first, second, limit)
                 scale = group_scale(gl.max(gl.abs(hidden), 1))
                 gl.store(out_scales + column_tile * pitch + row + gl.arange(0, HALF, BY_ROW), scale)
                 _store(out, staging.index(SIDE), hidden * (1 / scale)[:, None], row, left * GROUP)

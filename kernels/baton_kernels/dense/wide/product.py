@@ -31,7 +31,7 @@ FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 def _wide_product(
     x: Tiles, x_scales: gl.tensor, sources: gl.tensor, w: Tiles, w_scales: gl.tensor, out: Tiles, out_scales: gl.tensor,
     table: gl.tensor, counter: gl.tensor, rows: gl.tensor, width: gl.tensor, steps: gl.tensor, pitch: gl.tensor,
-    out_pitch: gl.tensor, GATED: gl.constexpr,
+    out_pitch: gl.tensor, limit: gl.tensor, GATED: gl.constexpr,
 ) -> None:  # fmt: skip
     x_tiles = gl.allocate_shared_memory(w.dtype, [2 * STAGES, HALF, GROUP], w.layout)
     w_tiles = gl.allocate_shared_memory(w.dtype, [2 * STAGES, GROUP, GROUP], w.layout)
@@ -49,8 +49,8 @@ def _wide_product(
     chain.follow()
     gl.warp_specialize(
         [
-            (compute, (out, out_scales, out_pitch, staging, ring, width, steps, GATED, 0)),
-            (compute, (out, out_scales, out_pitch, staging, ring, width, steps, GATED, 1)),
+            (compute, (out, out_scales, out_pitch, staging, ring, width, steps, limit, GATED, 0)),
+            (compute, (out, out_scales, out_pitch, staging, ring, width, steps, limit, GATED, 1)),
             (feed, (x, x_scales, sources, w, w_scales, counter, ring, (rows, width, steps, pitch), table, GATED)),
         ],
         worker_num_warps=[4, 1 if sources is None else GATHER_WARPS],
@@ -77,8 +77,8 @@ def count_work(rows: int, width: int) -> int:
 class WideProduct:
     """Its launches share a counter, so they must follow one another on one stream."""
 
-    def __init__(self, device: torch.device, multiprocessors: int) -> None:
-        self._blocks = multiprocessors
+    def __init__(self, device: torch.device, multiprocessors: int, limit: float | None) -> None:
+        self._blocks, self._limit = multiprocessors, limit
         self._counter = torch.zeros(1, dtype=torch.int32, device=device)
 
     def __call__(
@@ -93,6 +93,7 @@ class WideProduct:
             _tiles(x.values, GROUP_ROWS) if sources is None else x.values, x.scales, sources,
             _tiles(weight.values.view(-1, depth), WEIGHT_BLOCK), weight.scales,
             _tiles(out.values, GROUP_ROWS), out.scales, schedule.table if schedule else None, self._counter,
-            rows, width, depth // WEIGHT_BLOCK, x.pitch, out.pitch, out.scales is not None, launch_pdl=True,
+            rows, width, depth // WEIGHT_BLOCK, x.pitch, out.pitch, self._limit, out.scales is not None,
+            launch_pdl=True,
         )  # fmt: skip
         return out

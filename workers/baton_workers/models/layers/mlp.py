@@ -28,9 +28,9 @@ def read_mlp(weights: Weights, prefix: str, names: tuple[str, str, str] = GATE_U
     return join_rows([pad_to_blocks(gate, 0), pad_to_blocks(up, 0)]), pad_to_blocks(down, 1)
 
 
-def keep_stack(weights: Weights, prefixes: list[str], names: tuple[str, str, str] = GATE_UP_DOWN) -> list[Weight]:
+def keep_stack(weights: Weights, prefixes: list[str]) -> list[Weight]:
     """The same two matrices of many experts, each as a stack."""
-    return weights.keep(lambda: stack((read_mlp(weights, prefix, names) for prefix in prefixes), len(prefixes)))
+    return weights.keep(lambda: stack((read_mlp(weights, prefix) for prefix in prefixes), len(prefixes)))
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,17 @@ import torch
 from baton_kernels.batch import Batch
 from baton_kernels.cache.interface import Norm
 from baton_kernels.compressed import interface
+from baton_kernels.compressed.interface import IndexQueries, Window
 from baton_kernels.dense.interface import Activations, Weight
 from baton_workers.models.interface import PagedCache
 from baton_workers.models.layers.projections import Projections
-from baton_workers.models.layers.v4.compressor import Compressor, EntryIndexer, compressor_tensors, indexer_tensors
+from baton_workers.models.layers.v4.compressor import (
+    Compressor,
+    among_entries,
+    choose_entries,
+    compressor_tensors,
+    indexer_tensors,
+)
 from baton_workers.models.layers.v4.config import SPARSE, WINDOW_ONLY, Config
 from baton_workers.models.layers.v4.context import Context
 from baton_workers.models.loading.manifest import Entries, Entry, by_head, share
@@ -43,34 +50,49 @@ class Attention:
         config, dense = ctx.config, ctx.dense
         self.ctx, self.layer, self.ratio, self.eps = ctx, layer, config.ratios[layer], config.rms_norm_eps
         self.cos_sin = ctx.plain_cos_sin if self.ratio == WINDOW_ONLY else ctx.stretched_cos_sin
-        self.inputs = Projections(dense, weights, {name: f"{prefix}.{name}.weight" for name in ("wq_a", "wkv")})
-        self.q_norm = weights.tensor(f"{prefix}.q_norm.weight")
-        self.q_up = dense.pack(weights.matrix(f"{prefix}.wq_b.weight"))
+        pools = {prefix: ctx.pools.by_ratio[self.ratio]} if self.ratio != WINDOW_ONLY else {}
+        inputs = {name: f"{prefix}.{name}.weight" for name in ("wq_a", "wkv")}
+        from_latent = {"q": f"{prefix}.wq_b.weight"}
+        if self.ratio == SPARSE:
+            pools[f"{prefix}.indexer"] = ctx.pools.keys
+            inputs["index_weights"] = f"{prefix}.indexer.weights_proj.weight"
+            from_latent["index_q"] = f"{prefix}.indexer.wq_b.weight"
+        self.compressors = [Compressor(ctx, weights, owner, own, layer) for owner, own in pools.items()]
+        inputs |= {name: name for compressor in self.compressors for name in compressor.matrices}
+        self.inputs, self.from_latent = Projections(dense, weights, inputs), Projections(dense, weights, from_latent)
+        self.q_norm = Norm(weights.tensor(f"{prefix}.q_norm.weight"), self.eps)
         self.row_norm = Norm(weights.tensor(f"{prefix}.kv_norm.weight"), self.eps)
         self.sinks = weights.tensor(f"{prefix}.attn_sink")
         groups = _split_rows(weights.matrix(f"{prefix}.wo_a.weight"), len(ctx.groups.tensor.share(config.o_groups)))
         self.group_outputs = [dense.pack(weight) for weight in groups]
         self.output = dense.pack(weights.matrix(f"{prefix}.wo_b.weight"))
-        pools = ctx.pools.by_ratio.get(self.ratio)
-        self.compressor = Compressor(ctx, weights, prefix, pools, layer) if pools else None
-        self.indexer = EntryIndexer(ctx, weights, prefix, layer) if self.ratio == SPARSE else None
 
     def __call__(self, x: Activations, cache: PagedCache, batch: Batch) -> torch.Tensor:
-        ctx, inputs, window = self.ctx, self.inputs(x), self.ctx.pools.window.of_layer(cache, self.layer)
-        ctx.compressed.write_window(inputs["wkv"], self.row_norm, self.cos_sin, window, batch)
-        q_latent = ctx.dense.rms_norm(inputs["wq_a"], self.q_norm, self.eps)
-        q = ctx.dense.linear(q_latent, self.q_up).unflatten(1, (len(self.sinks), -1))
-        q = ctx.compressed.queries(q, self.eps, self.cos_sin, batch)
+        ctx, config, places = self.ctx, self.ctx.config, among_entries(batch)
+        window_rows = ctx.pools.window.of_layer(cache, self.layer)
+        window = Window(window_rows, config.sliding_window, self.row_norm, self.cos_sin)
+        inputs = self.inputs.parts(x)
+        compressions = [compressor(inputs, cache) for compressor in self.compressors]
+        q_latent = ctx.compressed.store(inputs["wq_a"], self.q_norm, inputs["wkv"], window, compressions, batch)
+        queries, index = self.from_latent(q_latent), None
+        if self.ratio == SPARSE:
+            # The published formula scales the weights by a positive constant, which cannot change the choice.
+            index = IndexQueries(queries["index_q"].unflatten(1, (config.index_n_heads, -1)), inputs["index_weights"])
+        q = queries["q"].unflatten(1, (len(self.sinks), -1))
+        q, prepared = ctx.compressed.queries(q, window, index, compressions, batch)
         entries = None
-        if self.compressor:
-            rows = self.compressor(x, cache, batch)
-            chosen = self.indexer(x, q_latent, rows, cache, batch) if self.indexer else None
+        if compressions:
+            rows = compressions[0].entries
+            chosen = choose_entries(ctx, prepared, rows, compressions[1].entries, places) if prepared else None
             entries = interface.Entries(rows, self.ratio, chosen)
-        heads = ctx.compressed.attend(q, self.sinks, self.cos_sin, window, ctx.config.sliding_window, entries, batch)
-        groups = zip(heads.flatten(1).chunk(len(self.group_outputs), 1), self.group_outputs, strict=True)
-        low_rank = torch.cat([ctx.dense.linear(Activations(group), weight) for group, weight in groups], 1)
+        groups = ctx.compressed.attend(q, self.sinks, window, entries, len(self.group_outputs), batch)
         # The ranks of a CPU share scratch pages, and this sum keeps one from writing the next layer's too soon.
-        return ctx.groups.tensor.all_reduce(ctx.dense.linear(Activations(low_rank), self.output))
+        return ctx.groups.tensor.all_reduce(self._project(groups, q.dtype))
+
+    def _project(self, groups: list[Activations], dtype: torch.dtype) -> torch.Tensor:
+        dense, pairs = self.ctx.dense, zip(groups, self.group_outputs, strict=True)
+        low_ranks = [dense.linear_parts(group, [weight])[0] for group, weight in pairs]
+        return dense.linear_of_parts(torch.cat(low_ranks, 2) if len(groups) > 1 else low_ranks[0], self.output, dtype)
 
 
 def _split_rows(weight: Weight, count: int) -> list[Weight]:

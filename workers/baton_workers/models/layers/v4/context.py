@@ -3,15 +3,12 @@
 from dataclasses import replace
 
 from baton_kernels.arithmetic import ceil_div
-from baton_kernels.compressed.interface import CompressedOps
-from baton_kernels.compressed.reference import TorchCompressed
+from baton_kernels.compressed.choose import choose_compressed
 from baton_kernels.dense.choose import choose_dense
-from baton_kernels.hyper.interface import HyperOps
-from baton_kernels.hyper.reference import TorchHyper
+from baton_kernels.hyper.choose import choose_hyper
 from baton_kernels.indexer.choose import choose_indexer
 from baton_kernels.layout import CacheLayout
-from baton_kernels.mixture.interface import MixtureOps
-from baton_kernels.mixture.reference import TorchMixture
+from baton_kernels.mixture.choose import choose_mixture
 from baton_kernels.spec import AttentionSpec
 from baton_workers.models.interface import LoadOptions
 from baton_workers.models.layers.rope import cos_sin
@@ -29,9 +26,10 @@ class Context:
         self.index_spec = _index_spec(config, options)
         self.dense = choose_dense(placement.device, config.fp8)
         self.indexer = choose_indexer(self.index_spec, options.workspace)
-        self.compressed: CompressedOps = TorchCompressed()
-        self.hyper: HyperOps = TorchHyper()
-        self.mixture: MixtureOps = TorchMixture()
+        names = {options.decode_backend, options.prefill_backend}
+        self.compressed = choose_compressed(names, self.index_spec, self.dense, self.indexer, config.fp8)
+        self.hyper = choose_hyper(placement.device, config.hc_mult, config.fp8)
+        self.mixture = choose_mixture(placement.device, config.fp8, float(config.swiglu_limit))
 
     @property
     def backends(self) -> dict[str, str]:

@@ -3,7 +3,8 @@
 import torch
 
 from baton_kernels.batch import Batch
-from baton_kernels.hyper.interface import Connection
+from baton_kernels.cache.interface import Norm
+from baton_kernels.hyper.interface import Connection, Residual
 from baton_workers.models.interface import PagedCache
 from baton_workers.models.layers.v4.attention import Attention, attention_tensors
 from baton_workers.models.layers.v4.config import Config
@@ -34,29 +35,19 @@ def _connection_tensors(config: Config, name: str, logits: list[int]) -> Entries
     yield f"{name}_base", Entry((sum(logits),), "float32")
 
 
-def _read_connection(config: Config, weights: Weights, name: str) -> Connection:
+def _read_connection(config: Config, weights: Weights, name: str, norm_name: str) -> Connection:
     matrix, scale, base = (weights.tensor(f"{name}_{part}") for part in ("fn", "scale", "base"))
-    return Connection(matrix, scale, base, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
+    norm = Norm(weights.tensor(f"{norm_name}.weight"), config.rms_norm_eps)
+    return Connection(matrix, scale, base, norm, config.hc_eps, config.hc_sinkhorn_iters)
 
 
 class Block:
     def __init__(self, ctx: Context, weights: Weights, layer: int) -> None:
-        self.ctx, name = ctx, f"layers.{layer}"
-        self.attention_connection = _read_connection(ctx.config, weights, f"{name}.hc_attn")
-        self.attention_norm = weights.tensor(f"{name}.attn_norm.weight")
+        name = f"layers.{layer}"
+        self.attention_connection = _read_connection(ctx.config, weights, f"{name}.hc_attn", f"{name}.attn_norm")
         self.attention = Attention(ctx, weights, f"{name}.attn", layer)
-        self.experts_connection = _read_connection(ctx.config, weights, f"{name}.hc_ffn")
-        self.experts_norm = weights.tensor(f"{name}.ffn_norm.weight")
+        self.experts_connection = _read_connection(ctx.config, weights, f"{name}.hc_ffn", f"{name}.ffn_norm")
         self.experts = MixtureOfExperts(ctx, weights, f"{name}.ffn", layer)
-
-    def __call__(self, streams: torch.Tensor, tokens: torch.Tensor, cache: PagedCache, batch: Batch) -> torch.Tensor:
-        hyper, dense, eps = self.ctx.hyper, self.ctx.dense, self.ctx.config.rms_norm_eps
-        x, shares = hyper.read(streams, self.attention_connection)
-        y = self.attention(dense.rms_norm(x, self.attention_norm, eps), cache, batch)
-        streams = hyper.write(streams, y, shares)
-        x, shares = hyper.read(streams, self.experts_connection)
-        y = self.experts(dense.rms_norm(x, self.experts_norm, eps), tokens, batch)
-        return hyper.write(streams, y, shares)
 
 
 class Decoder:
@@ -66,16 +57,17 @@ class Decoder:
         self.ctx, self.backends = ctx, ctx.backends
         self.vocabulary = Vocabulary(ctx.config, ctx.dense, ctx.groups.tensor, weights)
         self.layers = [Block(ctx, weights, layer) for layer in range(ctx.config.num_hidden_layers)]
-        self.connection = _read_connection(ctx.config, weights, "hc_head")
-        self.norm = weights.tensor("norm.weight")
+        self.connection = _read_connection(ctx.config, weights, "hc_head", "norm")
 
     def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
-        ctx = self.ctx
-        streams = self.vocabulary.embed(tokens)[:, None].expand(-1, ctx.config.hc_mult, -1)
+        advance, y = self.ctx.hyper.advance, None
+        residual = Residual(self.vocabulary.embed(tokens)[:, None].expand(-1, self.ctx.config.hc_mult, -1))
         for block in self.layers:
-            streams = block(streams, tokens, cache, batch)
-        merged = ctx.hyper.merge(streams, self.connection)
-        return ctx.dense.rms_norm(merged, self.norm, ctx.config.rms_norm_eps).values
+            residual, x = advance(residual, y, block.attention_connection)
+            y = block.attention(x, cache, batch)
+            residual, x = advance(residual, y, block.experts_connection)
+            y = block.experts(x, tokens, batch)
+        return advance(residual, y, self.connection)[1].values
 
     def fill(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> None:
         self.forward(tokens, batch, cache)

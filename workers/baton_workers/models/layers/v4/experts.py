@@ -1,4 +1,4 @@
-"""V4's mixture of experts. A rank of the expert group holds whole routed experts, and the shared one is split."""
+"""V4's mixture of experts. The expert group splits the routed ones, and the tensor group the shared one."""
 
 from typing import Literal
 
@@ -6,12 +6,12 @@ import torch
 
 from baton_kernels.batch import Batch
 from baton_kernels.dense.interface import WEIGHT_BLOCK, Activations, Experts
-from baton_kernels.mixture.interface import Gate
-from baton_workers.models.layers.mlp import keep_stack, read_mlp
+from baton_kernels.mixture.interface import Gate, Mlp
+from baton_workers.models.layers.mlp import read_mlp
 from baton_workers.models.layers.v4.config import Config
 from baton_workers.models.layers.v4.context import Context
 from baton_workers.models.loading.manifest import Entries, Entry, ExpertShare, share, under
-from baton_workers.models.loading.weights import Weights
+from baton_workers.models.loading.weights import Weights, stack
 from baton_workers.parallel.dispatch import Dispatch
 from baton_workers.parallel.groups import Groups
 
@@ -46,7 +46,7 @@ def _mlp_tensors(
 class MixtureOfExperts:
     def __init__(self, ctx: Context, weights: Weights, prefix: str, layer: int) -> None:
         config, is_hashed = ctx.config, layer < ctx.config.num_hash_layers
-        self.ops, self.groups, self.limit = ctx.mixture, ctx.groups, config.swiglu_limit
+        self.ops, self.groups = ctx.mixture, ctx.groups
         self.gate = Gate(
             matrix=weights.tensor(f"{prefix}.gate.weight"),
             bias=None if is_hashed else weights.tensor(f"{prefix}.gate.bias"),
@@ -56,19 +56,21 @@ class MixtureOfExperts:
             scale=config.routed_scaling_factor,
         )
         shared = weights.matrices(lambda: read_mlp(weights, f"{prefix}.shared_experts", GATE_UP_DOWN))
-        self.shared_gate_up, self.shared_down = map(ctx.dense.pack, shared)
+        self.shared = Mlp(*map(ctx.dense.pack, shared))
         mine = ExpertShare.of(ctx.groups, config.n_routed_experts, config.intermediate_size, config.fp8).numbers
-        gate_up, down = keep_stack(weights, [f"{prefix}.experts.{number}" for number in mine], GATE_UP_DOWN)
+
+        def read_stacks() -> Mlp:
+            each = (read_mlp(weights, f"{prefix}.experts.{number}", GATE_UP_DOWN) for number in mine)
+            return self.ops.pack(Mlp(*stack(each, len(mine))), weights.dtype)
+
+        gate_up, down = map(ctx.dense.pack, weights.keep(read_stacks))
         self.experts = Experts(gate_up, down, mine.start)
 
     def __call__(self, x: Activations, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
+        if self.groups.data.size == 1:
+            mixed = self.ops.mix(x, tokens, batch.positions, self.gate, self.experts, self.shared)
+            return self.groups.tensor.all_reduce(mixed)
         dispatch = Dispatch(self.groups, batch)
-        everyones = dispatch.activations(x)
-        choices = self.ops.route(everyones, dispatch.integers("tokens", tokens, 0), dispatch.positions(), self.gate)
-        routed = self.ops.experts(everyones, choices, self.experts, self.limit)
-        shared = self.ops.mlp(x, self.shared_gate_up, self.shared_down, self.limit)
-        if self.groups.data.size > 1:
-            return dispatch.combine(routed, shared)
-        if self.groups.experts == self.groups.tensor:
-            return self.groups.tensor.all_reduce(routed + shared)
-        return self.groups.experts.all_reduce(routed) + self.groups.tensor.all_reduce(shared)
+        everyones = dispatch.activations(x), dispatch.integers("tokens", tokens, 0), dispatch.positions()
+        routed = self.ops.mix(*everyones, self.gate, self.experts, shared=None)
+        return dispatch.combine(routed, self.ops.mlp(x, self.shared))

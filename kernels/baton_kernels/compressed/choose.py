@@ -1,0 +1,26 @@
+"""Which operations on windows and entries the names of the attention back ends stand for."""
+
+from baton_kernels.attention.support import require_card
+from baton_kernels.compressed.interface import CompressedOps
+from baton_kernels.compressed.reference import TorchCompressed
+from baton_kernels.dense.interface import DenseOps
+from baton_kernels.indexer.interface import Indexer
+from baton_kernels.spec import AttentionSpec, UnsupportedError
+
+
+def choose_compressed(
+    names: set[str], spec: AttentionSpec, dense: DenseOps, indexer: Indexer, fp8: bool
+) -> CompressedOps:
+    """One serves decode and prefill. `fp8` is as for `choose_dense`."""
+    automatic = "baton" if spec.device.type == "cuda" else "torch"
+    names = {automatic if name == "auto" else name for name in names}
+    if others := names - {"baton", "torch"}:
+        raise UnsupportedError(f"the back end {min(others)} does not serve DeepSeek-V4")
+    if len(names) > 1:
+        raise UnsupportedError("DeepSeek-V4 needs the same back end for decode and for prefill")
+    if names == {"torch"}:
+        return TorchCompressed(dense, indexer)
+    require_card("baton", spec)
+    from baton_kernels.compressed.gpu import TritonCompressed
+
+    return TritonCompressed(spec, fp8)

@@ -1,0 +1,134 @@
+"""The operations on windows and entries at V4-Flash's widths. Every byte that no token has written is NaN."""
+
+import pytest
+import torch
+
+from baton_kernels.batch import Batch
+from baton_kernels.cache.interface import Norm
+from baton_kernels.compressed import rows as paged
+from baton_kernels.compressed.choose import choose_compressed
+from baton_kernels.compressed.interface import Compression, Compressor, Entries, IndexQueries, Window
+from baton_kernels.compressed.layout import PagedRows, RowFormat
+from baton_kernels.dense.reference import TorchDense
+from baton_kernels.indexer.reference import TorchIndexer
+from baton_kernels.layout import CacheLayout
+from baton_kernels.spec import AttentionSpec, Limits
+from baton_kernels.workspace import Workspace
+from tests.kernels.dense_cases import assert_near, dequantized_rows
+
+pytestmark = pytest.mark.gpu
+
+CUDA, BF16 = torch.device("cuda"), torch.bfloat16
+DIM, ROPE, INDEX_DIM, SEQUENCES, CONTEXT, TOP_K = 512, 64, 128, 3, 1 << 14, 512
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=CUDA, dtype=dtype)
+
+
+def ints(values):
+    return torch.as_tensor(values, dtype=torch.int32, device=CUDA)
+
+
+def backends(kind):
+    layout = CacheLayout(kind, BF16, DIM - ROPE, ROPE, INDEX_DIM)
+    spec = AttentionSpec(CUDA, layout, Limits(1, 1, 1, 1), 8, DIM**-0.5, DIM, DIM, TOP_K, 64)
+    twins = TorchDense(), TorchIndexer(spec, Workspace(CUDA))
+    return [choose_compressed({name}, spec, *twins, fp8=True) for name in ("baton", "torch")]
+
+
+def row_format(kind):
+    return RowFormat("fp8" if kind == "fp8" else "plain", DIM, BF16, ROPE)
+
+
+def pool(form, page_rows, rows, spare_bytes=0):
+    """With room for so many `rows` of each sequence, in pages that lie after `spare_bytes`."""
+    width, part_bytes = rows // page_rows, page_rows * form.row_bytes + form.padding(page_rows)
+    spare = spare_bytes // part_bytes
+    parts = torch.empty((spare + SEQUENCES * width, part_bytes), dtype=torch.uint8, device=CUDA)
+    parts[spare:] = 0xFF
+    return PagedRows(form, parts, spare + ints(torch.randperm(SEQUENCES * width)).view(SEQUENCES, -1), page_rows)
+
+
+def window_of(rows):
+    angles = noise(CONTEXT, ROPE // 2) * 3
+    return Window(rows, 128, Norm(noise(DIM, dtype=BF16), 1e-6), torch.cat((angles.cos(), angles.sin()), 1))
+
+
+def compression(ratio, form, parts, tokens):
+    overlaps = ratio == 4
+    width = form.dim * (1 + overlaps)
+    compressor = Compressor(ratio, overlaps, noise(ratio, width), Norm(noise(form.dim, dtype=BF16), 1e-6))
+    state, entries = pool(RowFormat("plain", 2 * width, torch.float32), 8, 512), pool(form, 256 // ratio, 512 // ratio)
+    return Compression(compressor, *noise(parts, tokens, 2 * width).chunk(2, 2), state, entries)
+
+
+def copied(rows):
+    return rows._replace(parts=rows.parts.clone())
+
+
+@pytest.mark.parametrize(("kind", "ratio", "parts"), [("fp8", 4, 3), ("fp8", 128, 1), ("unquantized", 4, 1)])
+def test_rows_state_entries_and_queries_are_the_twins(kind, ratio, parts):
+    torch.manual_seed(0)
+    positions, sequences = [*range(300), -1, *range(7)], [2] * 300 + [1] + [0] * 7
+    batch, tokens = Batch(ints(positions), ints(sequences), 300), len(positions)
+    window, index = window_of(pool(row_format(kind), 64, 512)), None
+    compressions = [compression(ratio, row_format(kind), parts, tokens)]
+    if ratio == 4:
+        keys = RowFormat("fp8-key" if kind == "fp8" else "plain", INDEX_DIM, BF16)
+        compressions.append(compression(ratio, keys, parts, tokens))
+        index = IndexQueries(noise(tokens, 64, INDEX_DIM, dtype=BF16), noise(parts, tokens, 64))
+    latent, rows = noise(parts, tokens, 1024 + DIM).split([1024, DIM], 2)
+    q, q_norm = noise(tokens, 8, DIM, dtype=BF16), Norm(noise(1024, dtype=BF16), 1e-6)
+
+    def run(ops):
+        own_window = window._replace(rows=copied(window.rows))
+        own = [each._replace(state=copied(each.state), entries=copied(each.entries)) for each in compressions]
+        results = [ops.store(latent, q_norm, rows, own_window, own, batch).values]
+        turned, prepared = ops.queries(q, own_window, index, own, batch)
+        results += [turned, prepared[0].float() * prepared[1][..., None]] if prepared else [turned]
+        return results, [own_window.rows, *(rows for each in own for rows in (each.state, each.entries))]
+
+    (ours, our_pools), (theirs, their_pools) = map(run, backends(kind))
+    for got, wanted in zip(ours, theirs, strict=True):
+        assert_near(got, wanted, 0.015)
+    for got, wanted in zip(our_pools, their_pools, strict=True):
+        slots = torch.arange(len(got.parts) * got.page_rows, device=CUDA)
+        is_written = paged.fetch(wanted, slots, torch.float32).isfinite().all(1)
+        assert_near(*(paged.fetch(rows, slots[is_written], torch.float32) for rows in (got, wanted)), 0.003)
+        untouched = (wanted.parts == 0xFF).all(1)
+        assert is_written.any() and (got.parts[untouched] == 0xFF).all()
+
+
+def fill(rows, lengths):
+    for sequence, length in enumerate(lengths):
+        places = torch.arange(length, device=CUDA)[None]
+        paged.store(rows, paged.find(rows, ints([sequence]), places)[0], noise(length, DIM) * noise(length, 1).exp())
+    return rows
+
+
+@pytest.mark.parametrize("repeats", [1, 40], ids=["split", "whole"])
+@pytest.mark.parametrize(
+    ("kind", "ratio", "heads", "groups"),
+    [("fp8", 0, 8, 1), ("fp8", 4, 8, 1), ("fp8", 128, 16, 2), ("fp8", 4, 64, 8), ("unquantized", 4, 8, 1)],
+)
+def test_attention_is_the_twins_also_far_into_the_pool(kind, ratio, heads, groups, repeats):
+    torch.manual_seed(0)
+    lengths, form = [CONTEXT - 5, 130, 1], row_format(kind)
+    tokens = [(0, CONTEXT - 6), (0, 2000), (0, -1), (1, 129), (1, 126), (2, 0)] * repeats
+    sequences, positions = (ints(column) for column in zip(*tokens, strict=True))
+    window, entries = window_of(fill(pool(form, 64, CONTEXT, spare_bytes=1 << 31), lengths)), None
+    if ratio:
+        rows, chosen = fill(pool(form, 256 // ratio, CONTEXT // ratio), [length // ratio for length in lengths]), None
+        if ratio == 4:
+            counts = ((positions + 1) // ratio)[:, None]
+            picks = (torch.rand(len(tokens), TOP_K, device=CUDA) * counts).int()
+            chosen = paged.find(
+                rows, sequences, torch.where(torch.arange(TOP_K, device=CUDA) < counts, picks, -1)
+            ).int()
+        entries = Entries(rows, ratio, chosen)
+    inputs = noise(len(tokens), heads, DIM, dtype=BF16), noise(heads) * 4, window, entries, groups
+    ours, theirs = (ops.attend(*inputs, Batch(positions, sequences, CONTEXT)) for ops in backends(kind))
+    for got, wanted in zip(ours, theirs, strict=True):
+        assert_near(got.values, wanted.values, 0.004)
+        assert_near(dequantized_rows(got.quantized), got.values, 0.04)
