@@ -17,28 +17,47 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _find_rows(
-    tile: tl.tensor, position: tl.tensor, sequence: tl.tensor, window: Paged, entries: Paged, chosen: tl.tensor,
-    count: tl.tensor, WINDOW: tl.constexpr, TILE: tl.constexpr,
+def begin(
+    token: tl.tensor, positions: tl.tensor, sequences: tl.tensor, entries: Paged, chosen: tl.tensor,
+    WINDOW: tl.constexpr, RATIO: tl.constexpr, TOP_K: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The addresses of a tile's values and scales, and which rows exist. The window's tiles come first.
+    """The token, its position, its sequence and how many entries it attends to; and the tiles that it has."""
+    position, sequence = tl.load(positions + token), tl.load(sequences + token)
+    count = position * 0 if entries is None else (position + 1) // RATIO
+    if chosen is not None:
+        count = tl.minimum(count, TOP_K)
+    tiles = tl.where(position < 0, 0, (WINDOW + TILE - 1) // TILE + (count + TILE - 1) // TILE)
+    return (token, position, sequence, count), tiles
 
-    Every tile makes the same one load, so that the compiler can run it ahead.
-    """
+
+@triton.jit
+def list_rows(
+    tile: tl.tensor, within: tl.tensor, own: tl.tuple, window: Paged, entries: Paged, chosen: tl.tensor,
+    WINDOW: tl.constexpr, TOP_K: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Start reading a tile's table entries or chosen slots, for `locate_rows`. The window's tiles come first."""
+    TILE: tl.constexpr = within.shape[0]
     WINDOW_TILES: tl.constexpr = (WINDOW + TILE - 1) // TILE
-    in_window, within = tile < WINDOW_TILES, tl.arange(0, TILE)
-    row = position - (tile * TILE + within)
+    token, position, sequence, count = own
+    in_window, row = tile < WINDOW_TILES, position - (tile * TILE + within)
     source, exists = table_entry(window, sequence, row), (row >= 0) & (position - row < WINDOW)
-    pool, part_bytes, page_rows, offset = window.parts, window.PART_BYTES, window.PAGE_ROWS, row % window.PAGE_ROWS
     if entries is not None:
         entry = (tile - WINDOW_TILES) * TILE + within
-        listed = table_entry(entries, sequence, entry) if chosen is None else chosen + entry
-        source, exists = tl.where(in_window, source, listed), tl.where(in_window, exists, entry < count)
-    part = tl.load(source, exists, 0)
+        listed = table_entry(entries, sequence, entry) if chosen is None else chosen + token * TOP_K + entry
+        source, row = tl.where(in_window, source, listed), tl.where(in_window, row, entry)
+        exists = tl.where(in_window, exists, entry < count)
+    return tl.load(source, exists, 0), row, exists, in_window
+
+
+@triton.jit
+def locate_rows(listed: tl.tuple, window: Paged, entries: Paged, chosen: tl.tensor) -> tl.tuple:
+    """The addresses of the rows' values and scales, and which rows exist."""
+    part, row, exists, in_window = listed
+    pool, part_bytes, page_rows, offset = window.parts, window.PART_BYTES, window.PAGE_ROWS, row % window.PAGE_ROWS
     if entries is not None:
         if chosen is not None:
-            entry, part = part, tl.where(in_window, part, part // entries.PAGE_ROWS)
-        offset = tl.where(in_window, offset, entry % entries.PAGE_ROWS)
+            row, part = part, tl.where(in_window, part, part // entries.PAGE_ROWS)
+        offset = tl.where(in_window, offset, row % entries.PAGE_ROWS)
         pool = tl.where(in_window, pool, entries.parts)
         part_bytes = tl.where(in_window, window.PART_BYTES, entries.PART_BYTES)
         page_rows = tl.where(in_window, window.PAGE_ROWS, entries.PAGE_ROWS)
@@ -88,17 +107,13 @@ def _load_rows(form: Paged, values: tl.tensor, scales: tl.tensor, exists: tl.ten
 def attend(
     q: tl.tensor, window: Paged, entries: Paged, chosen: tl.tensor, positions: tl.tensor, sequences: tl.tensor,
     partials: tl.tensor, logs: tl.tensor, HEADS: tl.constexpr, WINDOW: tl.constexpr, RATIO: tl.constexpr,
-    TOP_K: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    TOP_K: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every `splits`-th tile for BLOCK heads of one token. Leaves their result, and the log2 of its denominator."""
     OPERAND: tl.constexpr = window.PLAIN if window.IS_PLAIN else tl.float16
     token, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     head = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    position, sequence = tl.load(positions + token), tl.load(sequences + token)
-    count = 0 if entries is None else (position + 1) // RATIO
-    if chosen is not None:
-        count, chosen = tl.minimum(count, TOP_K), chosen + token * TOP_K
-    tiles = tl.where(position < 0, 0, tl.cdiv(WINDOW, TILE) + tl.cdiv(count, TILE))
+    own, tiles = begin(token, positions, sequences, entries, chosen, WINDOW, RATIO, TOP_K, TILE)
     chain.follow()
 
     queries: tl.tuple = ()
@@ -108,8 +123,9 @@ def attend(
         queries += (tl.load(q + at, inside[:, None] & (head[None, :] < HEADS), 0.0).to(tl.float32).to(OPERAND),)
     highest, total = tl.full([BLOCK], NO_SCORE, tl.float32), tl.zeros([TILE, BLOCK], tl.float32)
     sums = (tl.zeros([SCALE_GROUP, BLOCK], tl.float32),) * CHUNKS
-    for tile in tl.range(split, tiles, splits, num_stages=STAGES):
-        values, scales, exists = _find_rows(tile, position, sequence, window, entries, chosen, count, WINDOW, TILE)
+    for tile in range(split, tiles, splits):
+        listed = list_rows(tile, tl.arange(0, TILE), own, window, entries, chosen, WINDOW, TOP_K)
+        values, scales, exists = locate_rows(listed, window, entries, chosen)
         rows = _load_rows(window, values, scales, exists, CHUNKS)
         scores = tl.zeros([TILE, BLOCK], tl.float32)
         for chunk in tl.static_range(CHUNKS):

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from baton_kernels import chain
-from baton_kernels.attention.support import processors, require
+from baton_kernels.attention.support import HOPPER, processors, require
 from baton_kernels.batch import Batch
 from baton_kernels.cache.interface import Norm
-from baton_kernels.compressed import attention, kernels
+from baton_kernels.compressed import attention, hopper, kernels
 from baton_kernels.compressed.interface import Compression, Entries, IndexQueries, Window
 from baton_kernels.compressed.kernels import Fold, Inputs, Parts
 from baton_kernels.compressed.layout import SCALE_GROUP
@@ -22,11 +22,12 @@ from baton_kernels.latent.interface import Prepared
 from baton_kernels.parts import describe
 from baton_kernels.spec import AttentionSpec
 
+PUBLISHED_ROW = "fp8", torch.bfloat16, hopper.DIM.value, hopper.ROPE.value
 MOST_DIM = 512
 MOST_SPLITS = 16
 HEAD_BLOCK = 16
 TILE_ROWS = 64  # of one byte a value
-STAGES, WARPS, BLOCKS_EACH = 3, 4, 1
+STAGES, BLOCKS_EACH = 2, 1
 
 
 def _parts(product: torch.Tensor) -> Parts:
@@ -50,6 +51,8 @@ class TritonCompressed:
         self._fp8, self._processors = fp8, processors(spec.device)
         self._index_type = spec.layout.dtype if spec.layout.kind == "unquantized" else torch.float8_e4m3fn
         self._overlaps = chain.overlaps(spec.device)
+        is_published = (spec.layout.kind, spec.layout.dtype, dim, self._rope) == PUBLISHED_ROW
+        self._is_tuned = is_published and torch.cuda.get_device_capability(spec.device)[0] == HOPPER
 
     def store(
         self, q: torch.Tensor, q_norm: Norm, rows: torch.Tensor, window: Window, compressions: Sequence[Compression],
@@ -105,10 +108,10 @@ class TritonCompressed:
         logs = q.new_empty((tokens, heads, splits), dtype=torch.float32)
         paged = Paged.of(window.rows)
         chunks = triton.cdiv(dim - paged.ROPE.value, SCALE_GROUP) + triton.cdiv(paged.ROPE.value, SCALE_GROUP)
-        attention.attend[tokens, splits, head_blocks](
+        kernel, sizes = (hopper.attend, (block, STAGES)) if self._is_tuned else (attention.attend, (chunks, block, tile))
+        kernel[tokens, splits, head_blocks](
             q, paged, Paged.of(entries.rows) if entries else None, chosen, batch.positions, batch.sequences, partials,
-            logs, heads, window.tokens, ratio, top_k, chunks, block, tile, STAGES,
-            num_warps=WARPS, launch_pdl=self._overlaps,
+            logs, heads, window.tokens, ratio, top_k, *sizes, launch_pdl=self._overlaps,
         )  # fmt: skip
         out = q.new_empty(groups, tokens, heads * dim // groups)
         return self._merge(partials, logs, sinks, window.cos_sin, out, batch)
@@ -118,7 +121,8 @@ class TritonCompressed:
         batch: Batch,
     ) -> list[Activations]:  # fmt: skip
         tokens, heads, splits, dim = partials.shape
-        results, targets = [Activations(group) for group in out], (None, None, 0)
+        results = [Activations(group) for group in out]
+        targets: tuple[Any, ...] = None, None, 0
         if self._fp8 and dim in (WEIGHT_BLOCK, 2 * WEIGHT_BLOCK, 4 * WEIGHT_BLOCK):
             fp8 = Rows.empty(tokens, heads * dim, out, quantized=True)
             assert fp8.scales is not None

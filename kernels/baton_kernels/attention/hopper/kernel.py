@@ -6,15 +6,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from baton_kernels import chain, ptx
-from baton_kernels.attention.hopper import tile
+from baton_kernels.attention.hopper import softmax, tile
 from baton_kernels.attention.hopper.tile import GROUP, GROUPS, LATENT, STAGES, TILE
 
 SPLIT_LEVELS = gl.constexpr(5)  # at most 2 ** this many blocks share a token's rows
-NO_SCORE = gl.constexpr(-1e30)  # finite, so that a difference of two is never NaN
-
-# A weight is a probability times a scale, and has to fit fp16. The softmax moves its reference only when a weight
-# would pass 2 ** LOG_LIMIT, and then puts the largest at 2 ** LOG_RESET. After the first tile that is rare.
-LOG_LIMIT, LOG_RESET = gl.constexpr(15.0), gl.constexpr(6.0)
 
 
 @gluon.jit
@@ -70,7 +65,7 @@ def attend(
     for step in gl.static_range(STAGES):
         first_slots += (tile.load_slots(source, split + step * splits, end, dense),)
     q += token * token_stride + first_head.to(gl.int64) * head_stride
-    q_latent, q_rope = tile.load_queries(q, head_stride, heads, block)
+    q_latent, q_rope = tile.load_queries(q, head_stride, heads, block, LATENT)
     if not dense:
         at = gl.arange(0, triton.next_power_of_2(top_k), gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
         chosen = gl.load(source + at, at < top_k, -1)
@@ -80,16 +75,14 @@ def attend(
         hopper.async_copy.commit_group()
     used = end if dense else gl.max(gl.where(chosen >= 0, at + 1, 0), 0)  # a short context leaves a tail of -1
     tiles = ptx.uniform(gl.cdiv(used, TILE))
-    terms, ropes, divisor = tile.stage_queries(q_latent, q_rope)
+    terms, ropes, divisor = tile.stage_queries(q_latent, q_rope, tile.BYTES)
     factor = gl.convert_layout(divisor * scale, gl.SliceLayout(0, scored))[None, :]
     hopper.fence_async_shared()
 
     weights = gl.allocate_shared_memory(gl.float16, [GROUPS * block, TILE], tile.HALVES)
-    reference = gl.full([block], NO_SCORE, gl.float32, gl.SliceLayout(0, scored))
-    total = tile.fold_rows(gl.zeros([TILE, block], gl.float32, scored))
+    reference, total = softmax.start(TILE, block, scored)
     sums = (gl.zeros([GROUP, block], gl.float32, summed),) * GROUPS
     stage = 0
-    ptx.declare_vote()
     for index in range(split, tiles, splits):
         hopper.async_copy.wait_group(STAGES - 1)
         gl.thread_barrier()
@@ -99,15 +92,7 @@ def attend(
         values = tile.load_values(ring, stage)
 
         widest = gl.maximum(gl.maximum(scales[0], scales[1]), gl.maximum(scales[2], scales[3]))
-        scores = gl.where(widest > 0, scores * factor, float("-inf"))
-        if ptx.any_above(scores - reference[None, :], LOG_LIMIT - ptx.log2(widest)):
-            moved = gl.maximum(reference, gl.max(scores + (ptx.log2(widest) - LOG_RESET), 0))
-            decay, reference = gl.exp2(reference - moved), moved
-            total *= gl.convert_layout(decay, gl.SliceLayout(0, total.type.layout), assert_trivial=True)[None, :]
-            decays = gl.convert_layout(decay, gl.SliceLayout(0, summed))[None, :]
-            sums = (sums[0] * decays, sums[1] * decays, sums[2] * decays, sums[3] * decays)
-        probabilities = gl.exp2(scores - reference[None, :])
-        total += tile.fold_rows(probabilities)
+        probabilities, reference, total, sums = softmax.advance(scores * factor, widest, reference, total, sums)
         tile.store_weights(weights, probabilities, scales)
         hopper.fence_async_shared()
         gl.thread_barrier()
@@ -120,8 +105,7 @@ def attend(
         stage = (stage + 1) % STAGES
     hopper.async_copy.wait_group(0)
 
-    totals = gl.convert_layout(gl.sum(total, 0), gl.SliceLayout(0, scored), assert_trivial=True)
-    inverse = gl.convert_layout(gl.where(totals > 0, 1.0 / totals, 0.0), gl.SliceLayout(0, summed))
+    inverse, log = softmax.finish(reference, total, summed)
     out += (token * all_heads + first_head) * LATENT
     if splits == 1:
         tile.store_sums(out, sums, inverse, heads)
@@ -130,7 +114,7 @@ def attend(
         logs += task * splits * block
         tile.store_sums(partials + split * (block * LATENT), sums, inverse, block)
         own = split * block + gl.arange(0, block, gl.SliceLayout(0, scored))
-        gl.store(logs + own, gl.maximum(reference + ptx.log2(totals), NO_SCORE))
+        gl.store(logs + own, log)
         ptx.meet(counters + task, splits)
         for level in gl.static_range(1, SPLIT_LEVELS + 1):  # one kernel holds every merge, so that few are compiled
             if splits == 1 << level:

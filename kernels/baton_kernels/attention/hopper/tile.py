@@ -97,17 +97,19 @@ def fetch(ring: gl.tuple, stage: gl.tensor, rows: gl.tensor, slots: gl.tuple) ->
 
 
 @gluon.jit
-def load_queries(q: gl.tensor, head_stride: gl.tensor, heads: gl.tensor, block: gl.constexpr) -> gl.tuple:
+def load_queries(q: gl.tensor, head_stride: gl.tensor, heads: gl.tensor, block: gl.constexpr, width: gl.constexpr) -> gl.tuple:
+    """The `width` latent values, with zeros up to LATENT, and the RoPE values that follow them."""
     spread: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
     head = gl.arange(0, block, gl.SliceLayout(1, spread))[:, None]
     q += head.to(gl.int64) * head_stride
-    latent = gl.load(q + gl.arange(0, LATENT, gl.SliceLayout(0, spread))[None, :], head < heads, 0.0)
-    rope = gl.load(q + LATENT + gl.arange(0, ROPE, gl.SliceLayout(0, spread))[None, :], head < heads, 0.0)
+    column = gl.arange(0, LATENT, gl.SliceLayout(0, spread))[None, :]
+    latent = gl.load(q + column, (head < heads) & (column < width), 0.0)
+    rope = gl.load(q + width + gl.arange(0, ROPE, gl.SliceLayout(0, spread))[None, :], head < heads, 0.0)
     return latent, rope
 
 
 @gluon.jit
-def stage_queries(latent: gl.tensor, rope: gl.tensor) -> gl.tuple:
+def stage_queries(latent: gl.tensor, rope: gl.tensor, layout: gl.constexpr) -> gl.tuple:
     """The e4m3 terms and the RoPE values in shared memory, and the power of two that each head was divided by."""
     block: gl.constexpr = latent.shape[0]
     latent, rope = latent.to(gl.float32), rope.to(gl.float32)
@@ -122,7 +124,7 @@ def stage_queries(latent: gl.tensor, rope: gl.tensor) -> gl.tuple:
     # Eight heads' high terms, then their low ones, so that both partial scores of a head land in one thread.
     terms = terms.reshape(block // 8, 8, LATENT, 2).permute(0, 3, 1, 2).reshape(2 * block, LATENT)
     return (
-        gl.allocate_shared_memory(gl.float8e4nv, terms.shape, BYTES, terms),
+        gl.allocate_shared_memory(gl.float8e4nv, terms.shape, layout, terms),
         gl.allocate_shared_memory(gl.bfloat16, rope.shape, HALVES, (rope * gain).to(gl.bfloat16)),
         divisor.to(gl.float32, bitcast=True),
     )
@@ -135,7 +137,7 @@ def in_loop(buffer: Shared, tile: gl.tensor) -> Shared:
 
 
 @gluon.jit
-def _start_product(keys: Shared, queries: Shared) -> gl.base_value:
+def start_product(keys: Shared, queries: Shared) -> gl.base_value:
     columns: gl.constexpr = queries.shape[0]
     layout: gl.constexpr = score_layout(columns, gl.num_warps(), 256 // keys.dtype.primitive_bitwidth)
     zeros = gl.zeros([TILE, columns], gl.float32, layout)
@@ -144,7 +146,15 @@ def _start_product(keys: Shared, queries: Shared) -> gl.base_value:
 
 @gluon.jit
 def _start_group(latents: Shared, terms: Shared, group: gl.constexpr) -> gl.base_value:
-    return _start_product(latents.slice(group * GROUP, GROUP, 1), terms.slice(group * GROUP, GROUP, 1))
+    return start_product(latents.slice(group * GROUP, GROUP, 1), terms.slice(group * GROUP, GROUP, 1))
+
+
+@gluon.jit
+def join_terms(part: gl.tensor) -> gl.tensor:
+    """[rows, heads] from the scores of each head's two terms."""
+    layout: gl.constexpr = score_layout(part.shape[1] // 2, gl.num_warps())
+    high, low = part.reshape(TILE, part.shape[1] // 16, 2, 8).permute(0, 1, 3, 2).split()
+    return gl.convert_layout((high + low).reshape(TILE, part.shape[1] // 2), layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -153,7 +163,7 @@ def score(ring: gl.tuple, stage: gl.tensor, terms: Shared, q_rope: Shared) -> gl
     block: gl.constexpr = q_rope.shape[0]
     layout: gl.constexpr = score_layout(block, gl.num_warps())
     ahead: gl.constexpr = GROUPS if block < 64 else 1  # the products under way at once, for which there are registers
-    scores = _start_product(ring[2].index(stage), q_rope)
+    scores = start_product(ring[2].index(stage), q_rope)
     parts: gl.tuple = ()
     for group in gl.static_range(ahead):
         parts += (_start_group(ring[0].index(stage), terms, group),)
@@ -164,28 +174,24 @@ def score(ring: gl.tuple, stage: gl.tensor, terms: Shared, q_rope: Shared) -> gl
     for group in gl.static_range(GROUPS):
         scales += (gl.convert_layout(columns[group], gl.SliceLayout(1, layout), assert_trivial=True)[:, None],)
         part = hopper.warpgroup_mma_wait(min(ahead, GROUPS - group) - 1, (parts[group],))
-        high, low = part.reshape(TILE, block // 8, 2, 8).permute(0, 1, 3, 2).split()
-        scores += gl.convert_layout((high + low).reshape(TILE, block), layout, assert_trivial=True) * scales[group]
+        scores += join_terms(part) * scales[group]
         if group + ahead < GROUPS:
             parts += (_start_group(ring[0].index(stage), terms, group + ahead),)
     return scores, scales
 
 
 @gluon.jit
-def fold_rows(x: gl.tensor) -> gl.tensor:
-    """Add up the two rows that each thread holds, which halves the registers that `x` takes."""
-    upper, lower = x.reshape(TILE // 16, 2, 8, x.shape[1]).permute(0, 2, 3, 1).split()
-    return (upper + lower).reshape(TILE // 2, x.shape[1])
+def load_pairs(pairs: Shared) -> gl.tensor:
+    """A group as [pairs of values, rows]. `ldmatrix` transposes 16-bit units only, so a pair travels as one."""
+    return pairs.permute((1, 0)).load(gl.BlockedLayout([1, 2], [8, 4], [gl.num_warps(), 1], [1, 0]))
 
 
 @gluon.jit
 def load_values(ring: gl.tuple, stage: gl.tensor) -> gl.tuple:
-    """Each group as [pairs of values, rows]. `ldmatrix` transposes 16-bit units only, so a pair travels as one."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 2], [8, 4], [gl.num_warps(), 1], [1, 0])
     pairs = ring[0].index(stage)._reinterpret(gl.int16, [GROUPS, TILE, GROUP // 2], HALVES)
     values: gl.tuple = ()
     for group in gl.static_range(GROUPS):
-        values += (pairs.index(group).permute((1, 0)).load(layout),)
+        values += (load_pairs(pairs.index(group)),)
     return values
 
 
@@ -200,12 +206,13 @@ def store_weights(weights: Shared, probabilities: gl.tensor, scales: gl.tuple) -
 @gluon.jit
 def start_sums(sums: gl.tuple, values: gl.tuple, weights: Shared) -> gl.tuple:
     """Add each group's weighted values. Of every 16 in `sums`, the eight even ones stand first, then the odd."""
+    width: gl.constexpr = sums[0].shape[0]
     block: gl.constexpr = sums[0].shape[1]
     operand: gl.constexpr = gl.DotOperandLayout(0, sums[0].type.layout, 2)
     pending: gl.tuple = ()
-    for group in gl.static_range(GROUPS):
+    for group in gl.static_range(len(values)):
         even, odd = ptx.unzip_e4m3(values[group])
-        wide = gl.join(even, odd).reshape(GROUP // 16, 8, TILE, 2).permute(0, 3, 1, 2).reshape(GROUP, TILE)
+        wide = gl.join(even, odd).reshape(width // 16, 8, TILE, 2).permute(0, 3, 1, 2).reshape(width, TILE)
         wide = gl.convert_layout(wide, operand, assert_trivial=True)
         own = weights.slice(group * block, block).permute((1, 0))
         pending += (hopper.warpgroup_mma(wide, own, sums[group], is_async=True),)
