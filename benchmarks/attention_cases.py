@@ -8,7 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
-from timing import BYTES_PER_US, FLOPS_PER_US, Row, rested
+from timing import FLOPS_PER_US, Row, bytes_per_us, rested
 
 from baton_kernels.attention.choose import choose_decode, choose_prefill
 from baton_kernels.attention.interface import PagedAttention
@@ -24,7 +24,7 @@ LAYOUT = CacheLayout("fp8", torch.bfloat16, 512, 64, 128)
 TOP_K, SCALE, PAGES, PREFILL_TOKENS = 2048, 192**-0.5, 65536, 4096
 LIMITS = Limits(PREFILL_TOKENS, 128, 131072, 0)
 CHECKED_TOKENS = 128
-OUR_ERROR, PEER_ERROR = 0.003, 0.01  # of the result's norm; rounding it to bf16 alone costs 0.0017
+TIGHT_ERROR, LOOSE_ERROR = 0.003, 0.01  # of the result's norm; rounding it to bf16 alone costs 0.0017
 
 Attend = Callable[[], torch.Tensor]
 Choose = Callable[[str, AttentionSpec, Workspace], PagedAttention]
@@ -103,18 +103,19 @@ def _row(
     sampled = Batch(batch.positions[sample], batch.sequences[sample], batch.max_context)
     want = _backend(choose, "torch", heads)(q[sample].float(), cache, sampled, sets[0][sample])
 
-    def timed(name: str, calls: list[Attend]) -> float:
+    def timed(name: str, calls: list[Attend], most_error: float = LOOSE_ERROR) -> float:
         error = float((calls[0]()[sample] - want).norm() / want.norm())
-        if not error <= (OUR_ERROR if name == "baton" else PEER_ERROR):
+        if not error <= most_error:
             raise AssertionError(f"{op} by {name} at {heads} heads and {tokens} tokens is off by {error:.4f}")
         return rested(batch, calls)
 
     def ours(name: str) -> float:
         backend = _backend(choose, name, heads)
-        return timed(name, [partial(backend, q, cache, batch, slots) for slots in sets])
+        calls = [partial(backend, q, cache, batch, slots) for slots in sets]
+        return timed(name, calls, TIGHT_ERROR if backend.name == "baton" else LOOSE_ERROR)  # the others round the rows
 
     row_bytes = min(tokens * TOP_K, batch.max_context) * LAYOUT.latent_row_bytes
-    floor = max(row_bytes / BYTES_PER_US, tokens * heads * TOP_K * 2 * (LAYOUT.key_dim + 512) / FLOPS_PER_US)
+    floor = max(row_bytes / bytes_per_us(), tokens * heads * TOP_K * 2 * (LAYOUT.key_dim + 512) / FLOPS_PER_US)
     peer_times = {name: timed(name, calls) for name, calls in peers.items()}
     context = batch.max_context if batch.spans else TOP_K
     return Row(op, heads, tokens, context, ours("baton"), ours("auto"), peer_times, floor)

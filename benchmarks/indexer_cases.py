@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
-from timing import BYTES_PER_US, FLOPS_PER_US, Row, rested
+from timing import FLOPS_PER_US, Row, bytes_per_us, rested
 
 from baton_kernels.arithmetic import ceil_div
 from baton_kernels.batch import Batch, Span
@@ -144,7 +144,7 @@ def _row(op: str, indexer: Indexer, twin: Indexer, case: Case, context: int) -> 
         peers[PEER] = rested(case.batch, theirs)
     flops = float((case.batch.positions + 1).sum()) * HEADS * DIM * 2
     key_bytes = len(case.caches[0].key_table) * context * LAYOUT.index_row_bytes
-    floor = max(key_bytes / BYTES_PER_US, flops / (2 * FLOPS_PER_US))
+    floor = max(key_bytes / bytes_per_us(), flops / (2 * FLOPS_PER_US))
     return Row(op, HEADS, len(case.batch), context, ours, ours, peers, floor)
 
 

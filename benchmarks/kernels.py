@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from timing import Row
 
-OPS = ("sparse_decode", "sparse_prefill", "indexer_decode", "indexer_prefill")
+OPS = ("sparse_decode", "sparse_prefill", "indexer_decode", "indexer_prefill", "v4_decode", "v4_tables")
 FIELDS = ("op", "heads", "batch", "context", "baton_us", "auto_us", "best_peer", "best_peer_us", "floor_us")
 HEADER = f"{'op':16}{'heads':>6}{'batch':>6}{'context':>8}{'floor':>9}{'baton':>9}{'auto':>9}{'speed-up':>9}  peers"
 OP_AND_HEADS = attrgetter("op", "heads")
@@ -52,11 +52,12 @@ def main() -> None:
         sys.exit(f"--json: there is no folder {arguments.json.parent}")
     import attention_cases
     import indexer_cases
+    import v4_cases
 
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds a call\n{HEADER}")
     rows = []
-    for module in attention_cases, indexer_cases:
+    for module in attention_cases, indexer_cases, v4_cases:
         for row in module.cases(arguments.ops):
             rows.append(row)
             print(line(row), flush=True)

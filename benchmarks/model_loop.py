@@ -1,4 +1,4 @@
-"""A worker's engine against an H100's rooflines: its scheduler and runner over a real cache, without HTTP.
+"""A worker's engine against the card's rooflines: its scheduler and runner over a real cache, without HTTP.
 
     python -m benchmarks.model_loop [--json FILE] [--profile]
 
@@ -21,8 +21,10 @@ import torch
 
 from baton_runtime.errors import StartupError
 from baton_workers.engine.interface import Job, SamplingParams
-from benchmarks.roofline import chosen_experts, decode_floor_us, prefill_floor_us
-from testkit.configs import slice_config
+from baton_workers.models.families.stack import Stack
+from benchmarks.roofline import chosen_experts, decode_bytes, prefill_floor_us
+from benchmarks.timing import bytes_per_us
+from testkit.configs import slice_config, v4_flash_share
 from testkit.engine import LocalEngine, local_engine
 
 DECODE_STEPS = 48
@@ -45,11 +47,12 @@ class Measurements:
         seconds = statistics.median([_seconds(run) for _ in range(1 + PREFILL_RUNS)][1:])
         if profile:
             _print_profile(f"prefill of {tokens}", run)
-        return {
-            "prefill_roofline": prefill_floor_us(self.rank.family, self.rank.placement, tokens) / 1e6 / seconds,
-            "prefill_ms": seconds * 1e3,
-            "prefill_tokens_per_second": tokens / seconds,
-        }
+        figures = {"prefill_ms": seconds * 1e3, "prefill_tokens_per_second": tokens / seconds}
+        if isinstance(self.rank.family, Stack):
+            figures["prefill_roofline"] = (
+                prefill_floor_us(self.rank.family, self.rank.placement, tokens) / 1e6 / seconds
+            )
+        return figures
 
     def decode(self, batch: int, context: int, profile: bool = False) -> Figures:
         """Every sequence has a prompt of its own. They are computed first, so that all the answers start together."""
@@ -64,7 +67,7 @@ class Measurements:
         for number in numbers:
             self._engine.abort(number)
         self._turn(2)
-        floor = decode_floor_us(self.rank.family, self.rank.placement, batch, context, used)
+        floor = decode_bytes(self.rank.family, self.rank.placement, batch, context, used) / bytes_per_us()
         return {
             "decode_roofline": floor / 1e6 / seconds,
             "decode_ms": seconds * 1e3,
@@ -116,6 +119,7 @@ def _print_profile(title: str, run: Callable[[], object]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, help="a folder with a config.json, in place of the slice")
+    parser.add_argument("--v4", action="store_true", help="one rank's share of V4-Flash, in place of the slice")
     parser.add_argument("--layers", type=int, default=3, help="of the slice; the first is dense")
     parser.add_argument("--batch", type=int, default=32, help="sequences that are decoded")
     parser.add_argument("--context", type=int, default=8192, help="of each of them")
@@ -131,7 +135,9 @@ def main() -> None:
     flags = {"decode_backend": args.backend, "prefill_backend": args.backend, "max_num_seqs": args.batch}
     try:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(slice_config(args.layers)))
+            Path(folder, "config.json").write_text(
+                json.dumps(v4_flash_share() if args.v4 else slice_config(args.layers))
+            )
             with local_engine(args.model or Path(folder), role="prefill", load_format="dummy", **flags) as local:
                 engine = Measurements(local)
                 figures = engine.prefill(args.prefill_tokens) | engine.decode(args.batch, args.context)

@@ -1,23 +1,27 @@
-"""The least time that an H100 could take over a step of a whole model, from its config alone."""
+"""The least that a step of a whole model must read or compute, from its config alone."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 from unittest import mock
 
 import torch
 
-from baton_kernels.dense.interface import Activations, Choices, Experts
+from baton_kernels.dense.interface import Choices
 from baton_kernels.spec import AttentionSpec, Limits
+from baton_workers.models.families.deepseek_v4 import DeepseekV4
 from baton_workers.models.families.stack import Stack
 from baton_workers.models.interface import Family, Model, Placement
 from baton_workers.models.layers.decoder import Decoder
 from baton_workers.models.layers.experts import MoeSpec
 from baton_workers.models.layers.latent_attention import MlaSpec
 from baton_workers.models.layers.pools import KEYS
+from baton_workers.models.layers.v4.config import HEAVY, SPARSE
+from baton_workers.models.layers.v4.pools import Pools
 from baton_workers.parallel.groups import Groups
-from benchmarks.timing import BYTES_PER_US, FLOPS_PER_US
+from benchmarks.timing import FLOPS_PER_US
 
 FP8_GAIN = 2  # fp8's rate over bf16's
 
@@ -28,26 +32,45 @@ def chosen_experts(model: Model) -> Iterator[list[torch.Tensor]]:
 
     A tensor that was listed while a graph was captured holds the choices of that graph's latest replay.
     """
-    assert isinstance(model, Decoder)
-    run, chosen = model.ctx.dense.experts, []
+    ops, chosen = model.ctx.dense if isinstance(model, Decoder) else model.ctx.mixture, []
+    route = ops.route
 
-    def record(x: Activations, choices: Choices, experts: Experts, addend: torch.Tensor | None) -> torch.Tensor:
+    def record(*arguments: Any, **named: Any) -> Choices:
+        choices = route(*arguments, **named)
         chosen.append(choices.ids)
-        return run(x, choices, experts, addend)
+        return choices
 
-    with mock.patch.object(model.ctx.dense, "experts", record):
+    with mock.patch.object(ops, "route", record):
         yield chosen
 
 
-def decode_floor_us(family: Family, placement: Placement, batch: int, context: int, experts_used: float) -> float:
+def decode_bytes(family: Family, placement: Placement, batch: int, context: int, experts_used: float) -> float:
     """Reading once the weights, each layer's chosen experts, the indexer's keys and the selected rows."""
+    if isinstance(family, DeepseekV4):
+        return _v4_decode_bytes(family, placement, batch, context, experts_used)
     assert isinstance(family, Stack)
     spec, value_bytes = _whole_attention(family, placement), placement.dtype.itemsize
     fp8, others = _used_weights(family, experts_used)
     head = family.vocab_size * family.config.hidden_size
     rows = len(family.layers) * min(context, spec.top_k or context) * spec.layout.latent_row_bytes
     keys = _indexer_layers(family, placement) * context * spec.layout.index_row_bytes
-    return (fp8 + (others + head) * value_bytes + batch * (rows + keys)) / BYTES_PER_US
+    return fp8 + (others + head) * value_bytes + batch * (rows + keys)
+
+
+def _v4_decode_bytes(family: DeepseekV4, placement: Placement, batch: int, context: int, experts_used: float) -> float:
+    config, pools = family.config, Pools(family.config, placement)
+    weights = sum(
+        entry.held_bytes(placement, config.fp8) * (experts_used / config.n_routed_experts if entry.routed else 1)
+        for name, entry in family.manifest(Groups()).items()
+        if name != config.embedding_name and not name.endswith("tid2eid")  # of which a token reads one row
+    )
+    rows_read = [
+        (pools.window, min(context, config.sliding_window)),
+        (pools.keys.entries, context // SPARSE),
+        (pools.by_ratio[SPARSE].entries, min(context // SPARSE, config.index_topk)),
+        (pools.by_ratio[HEAVY].entries, context // HEAVY),
+    ]
+    return weights + batch * sum(count * len(rows.pool.layers) * rows.pool.row_bytes for rows, count in rows_read)
 
 
 def prefill_floor_us(family: Family, placement: Placement, tokens: int) -> float:

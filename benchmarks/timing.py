@@ -9,7 +9,6 @@ import torch
 
 from baton_kernels.batch import Batch
 
-BYTES_PER_US = 3.0e6  # what a copy reaches on an H100
 FLOPS_PER_US = 798e6  # what a large bf16 product reaches; fp8 doubles it
 REPLAYS = 9
 REST_SECONDS = 0.05
@@ -37,6 +36,11 @@ class Row:
     @property
     def best_peer_us(self) -> float | None:
         return min(self.peers.values(), default=None)
+
+
+def bytes_per_us() -> float:
+    """What a copy reaches on this card, if it is an H200, and otherwise on an H100."""
+    return 4.3e6 if torch.cuda.is_available() and "H200" in torch.cuda.get_device_name() else 3.0e6
 
 
 def micros(calls: Sequence[Call], rest: float = 0) -> float:

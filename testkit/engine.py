@@ -18,10 +18,10 @@ from testkit.cluster import Cluster
 
 
 class LocalEngine:
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, groups: Groups) -> None:
         folder = Path(settings.model)
         use_device(settings, 0)
-        self.rank = startup.build(settings, folder, Groups(), owner=f"local {id(self)}", on_lost=lambda: None)
+        self.rank = startup.build(settings, folder, groups, owner=f"local {id(self)}", on_lost=lambda: None)
         self._inbox, self._loop = assemble_engine(self.rank, self.rank.runner, folder, self._receive)
         self._numbers = itertools.count()
         self.outputs: defaultdict[int, list[Output]] = defaultdict(list)  # by the job's number
@@ -57,8 +57,8 @@ class LocalEngine:
 
 
 @contextlib.contextmanager
-def local_engine(folder: Path, **flags: Any) -> Iterator[LocalEngine]:
+def local_engine(folder: Path, groups: Groups | None = None, **flags: Any) -> Iterator[LocalEngine]:
     """Over a cache in a process of its own. `flags` are a worker's."""
     with Cluster() as cluster:
         given = {"cache": cluster.cache().address, "cluster_secret": cluster.secret, "model": str(folder)}
-        yield LocalEngine(WorkerSettings(**given, **flags))
+        yield LocalEngine(WorkerSettings(**given, **flags), groups or Groups())

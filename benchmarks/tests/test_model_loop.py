@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
-from baton_workers.models.families import read_family
+from baton_workers.models.families import family_of, read_family
 from baton_workers.models.interface import Placement
 from benchmarks import model_loop
-from benchmarks.roofline import decode_floor_us, prefill_floor_us
-from testkit.configs import slice_config
+from benchmarks.roofline import decode_bytes, prefill_floor_us
+from testkit.configs import slice_config, v4_flash_share
 from testkit.engine import local_engine
 
 
@@ -25,13 +25,23 @@ def test_the_slices_floors_match_a_count_by_hand(tmp_path):
 
     weights = 3 * (fp8 + 2 * bf16) + (9 + 2 * 161) * expert + 2 * (routers + 129280 * 7168)
     cache = 3 * 32 * (2048 * 656 + 8192 * 132)
-    assert decode_floor_us(family, placement, 32, 8192, 160) == pytest.approx((weights + cache) / 3e6, rel=1e-3)
+    assert decode_bytes(family, placement, 32, 8192, 160) == pytest.approx(weights + cache, rel=1e-3)
 
     products = 32768 * (3 * (fp8 + 9 * expert) / 2 + 3 * bf16 + routers)
     attention = 3 * 128 * (2048**2 / 2 * 320 + 30720 * 2048 * 1088)
     indexer = 3 * (32768**2 - 2048**2) / 2 * 64 * 128 / 2
     expected = 2 * (products + attention + indexer) / 798e6
     assert prefill_floor_us(family, placement, 32768) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_bytes_of_a_v4_step_match_a_count_by_hand():
+    family, placement = family_of(v4_flash_share(), False), Placement(torch.device("cuda"), torch.bfloat16, "fp8")
+    expert = 3 * 4096 * 256
+    every_layer = 4096 * (1024 + 512) + 3 * 1024 * 4096 + expert + 2 * 256 * 4096 + 2 * 4 * 24 * 4 * 4096
+    sparse, heavy = 2 * 4096 * (2048 + 512 + 64) + 1024 * 8192, 2 * 4096 * 1024 + 4 * 128 * 512
+    weights = 43 * (every_layer + 130 * expert * 17 / 32) + 21 * sparse + 20 * heavy + 2 * 16256 * 4096
+    cache = 32 * (584 * (43 * 128 + 21 * 512 + 20 * 64) + 21 * 2048 * 132)
+    assert decode_bytes(family, placement, 32, 8192, 130) == pytest.approx(weights + cache, rel=1e-3)
 
 
 def test_decoding_counts_only_the_experts_that_were_chosen(tmp_path, monkeypatch):

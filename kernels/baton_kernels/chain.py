@@ -65,15 +65,21 @@ def prefetch_vector(start: tl.tensor, LENGTH: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch_bulk(starts: tl.tensor, sizes: tl.tensor) -> None:
+    """Have the copy engine bring so many bytes from each start into L2. Only the first threads ask, one for each."""
+    CODE: tl.constexpr = """{
+        .reg .pred p; .reg .b64 start; .reg .b32 size, thread;
+        and.b64 start, $1, -16; and.b32 size, $2, -16; mov.u32 thread, %tid.x;
+        setp.gt.s32 p, size, 0; setp.lt.and.u32 p, thread, $3, p;
+        @p cp.async.bulk.prefetch.L2.global [start], size;
+    }"""
+    tl.inline_asm_elementwise(CODE, "=r,l,r,r", [starts, sizes, starts.shape[0]], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, length: tl.tensor) -> None:
-    """Have the copy engine bring `length` values of each row into L2. A thread asks for one row, of at most 128."""
+    """`length` values of each of at most 128 rows."""
     if cuda_capability_geq(SINCE):
-        CODE: tl.constexpr = """{
-            .reg .pred p; .reg .b64 start; .reg .b32 size, thread;
-            and.b64 start, $1, -16; and.b32 size, $2, -16; mov.u32 thread, %tid.x;
-            setp.gt.s32 p, size, 0; setp.lt.and.u32 p, thread, 128, p;
-            @p cp.async.bulk.prefetch.L2.global [start], size;
-        }"""
         row = tl.arange(0, 128)
         sizes = tl.where(row < rows, length * (first.dtype.element_ty.primitive_bitwidth // 8), 0)
-        tl.inline_asm_elementwise(CODE, "=r,l,r", [first + row * stride, sizes], tl.int32, is_pure=False, pack=1)
+        prefetch_bulk(first + row * stride, sizes)

@@ -12,19 +12,30 @@ pytestmark = pytest.mark.gpu
 PROMPTS = [prompt(length) for length in (1, 9, 28, 128, 211)]
 
 
-@pytest.mark.parametrize("experts", ["--enable-expert-parallel", "--no-enable-expert-parallel"])
-def test_two_tensor_parallel_ranks_give_transformers_tokens(tmp_path, experts):
-    folder = make_checkpoint("v32", tmp_path)
+CASES = {
+    "whole experts": ("v32", "--enable-expert-parallel", "--disable-custom-all-reduce"),
+    "sliced experts": ("v32", "--disable-custom-all-reduce"),
+    "small sums": ("v32",),
+    "v4": ("v4",),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_tensor_parallel_ranks_give_transformers_tokens(tmp_path, case):
+    kind, *flags = CASES[case]
+    folder = make_checkpoint(kind, tmp_path)
     with Cluster() as cluster:
-        worker = cluster.worker("both", "--model", folder, *EXACT, "--tensor-parallel-size=2", "--gpus=0,0", experts)
+        worker = cluster.worker("both", "--model", folder, *EXACT, "--tensor-parallel-size=2", "--gpus=0,0", *flags)
         wanted = [greedy(folder, ids, COUNT) for ids in PROMPTS]
         assert together(worker.wait_ready(), PROMPTS) == wanted
         assert "connected by nccl" in worker.log()
+        assert ("all-reduce: symmetric memory" in worker.log()) == ("--disable-custom-all-reduce" not in flags)
         assert "CUDA graphs" in worker.log()
 
 
-def test_two_data_parallel_members_give_transformers_tokens_also_when_one_is_idle(tmp_path):
-    folder = make_checkpoint("v32", tmp_path)
+@pytest.mark.parametrize("kind", ["v32", "v4"])
+def test_two_data_parallel_members_give_transformers_tokens_also_when_one_is_idle(tmp_path, kind):
+    folder = make_checkpoint(kind, tmp_path)
     with Cluster() as cluster:
         flags = ("--model", folder, *EXACT, "-dp=2", "--master-port", cluster.free_port())
         members = [cluster.worker("both", *flags, "--data-parallel-rank", rank) for rank in range(2)]

@@ -60,6 +60,16 @@ TOKENS = 32
 TYPICAL_DIFFERENCE = 0.2
 
 
+def assert_decoded_as_scored(router):
+    for ids in prompt(100), prompt(2500):
+        (decoded,) = complete(router, ids, max_tokens=TOKENS, temperature=1, seed=0, logprobs=0)["choices"]
+        (echoed,) = complete(router, ids + decoded["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
+        ours, theirs = (choice["logprobs"]["token_logprobs"][-TOKENS:] for choice in (decoded, echoed))
+        difference = median(abs(one - other) for one, other in zip(ours, theirs, strict=True))
+        print(f"{len(ids)} tokens: the median difference is {difference:.4f}")
+        assert difference < TYPICAL_DIFFERENCE
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_decoded_tokens_score_as_they_do_in_a_prompt(tmp_path, name):
     config, flags = CASES[name]
@@ -72,13 +82,7 @@ def test_decoded_tokens_score_as_they_do_in_a_prompt(tmp_path, name):
         router = cluster.serve("--model", tmp_path, "--load-format=dummy", *flags, *sizes)
         (decode,) = router.workers("decode")
         assert "CUDA graphs" in decode["backends"]["decode_step"]
-        for ids in prompt(100), prompt(2500):
-            (decoded,) = complete(router, ids, max_tokens=TOKENS, temperature=1, seed=0, logprobs=0)["choices"]
-            (echoed,) = complete(router, ids + decoded["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
-            ours, theirs = (choice["logprobs"]["token_logprobs"][-TOKENS:] for choice in (decoded, echoed))
-            difference = median(abs(one - other) for one, other in zip(ours, theirs, strict=True))
-            print(f"{len(ids)} tokens: the median difference is {difference:.4f}")
-            assert difference < TYPICAL_DIFFERENCE
+        assert_decoded_as_scored(router)
         assert all(together(router, [prompt(length) for length in (1, 63, 64, 700, 2047, 2048, 3000)]))
         assert router.metric("baton:retries_total") == 0
         if DRAFTS in flags:  # drafts share the model's noise, so even a random drafter is right now and then

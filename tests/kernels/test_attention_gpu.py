@@ -76,6 +76,11 @@ def test_prefill_agrees_on_spans_of_every_kind(case):
     check(spec, prefill, make_step(spec, [70, 2100, 5000, 1], [70, 130, 1, 1], prefill=True))
 
 
+def test_prefill_agrees_on_spans_that_are_long_enough_for_another_kernel(case):
+    spec, _, prefill = case
+    check(spec, prefill, make_step(spec, [2200, 3000], [530, 1], prefill=True))
+
+
 def test_minus_one_may_stand_anywhere(case):
     spec, decode, prefill = case
     if not spec.top_k:

@@ -47,7 +47,7 @@ def test_ranks_together_equal_one(checkpoint, fp8_checkpoint, quantised_v4, tmp_
         folders += [checkpoint("glm"), checkpoint("glm52"), fp8_checkpoint[0], checkpoint("v4"), quantised_v4(False)[0]]
     cases = [(folder, False, "all") for folder in folders] + [(adapted, True, "all")]
     cases += [(checkpoint("v32"), False, split) for split in ("experts", "others", "whole experts")]
-    cases += [(checkpoint("v4"), False, "whole experts" if size == 2 else "experts")]
+    cases += [(checkpoint("v4"), False, "whole experts")] if size == 2 else []
     torch.multiprocessing.spawn(run_rank, (size, cases, tmp_path), nprocs=size)
 
     first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(size))

@@ -26,13 +26,14 @@ Build = Callable[[AttentionSpec, Workspace], T]
 
 
 class Lead(NamedTuple):
-    """Where a library is faster than our own kernels, as measured on an H100."""
+    """Where a back end is faster than our first kernel, as measured on an H100."""
 
     name: str
     heads: int  # with more than this many
     tokens: int  # and at least this many in a decode step, or in the average span
 
 
+BROAD = Lead("baton-broad", 32, 256)
 DECODE_LEADS = {"fp8": [Lead("flashmla", 64, 40)], "fp8-plain": [Lead("flashinfer", 32, 24)], "unquantized": []}
 PREFILL_LEADS = {
     "fp8": [Lead("flashmla", 32, 256)],
@@ -51,6 +52,13 @@ class BySize:
     def __call__(self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None) -> torch.Tensor:
         large = slots is not None and len(batch) >= self.tokens * max(1, len(batch.spans))
         return (self.large if large else self.small)(q, cache, batch, slots)
+
+
+def gathered_bytes(spec: AttentionSpec) -> int:
+    """The workspace of a prefill back end that gathers a whole context in bfloat16, if a card may get one."""
+    if not spec.top_k or all(spec.heads <= lead.heads for lead in (BROAD, *PREFILL_LEADS[spec.layout.kind])):
+        return 0
+    return 2 * spec.limits.context * spec.layout.key_dim + 4 * spec.limits.tokens * spec.top_k
 
 
 def choose_decode(name: str, spec: AttentionSpec, workspace: Workspace) -> PagedAttention:
@@ -89,6 +97,7 @@ def _choose_paged(name: str, spec: AttentionSpec, workspace: Workspace, prefill:
         return TorchAttention(spec, workspace)
     from baton_kernels.attention.flashmla import FlashMLADecode, FlashMLAPrefill
     from baton_kernels.attention.hopper.backend import HopperAttention
+    from baton_kernels.attention.hopper.broad import BroadPrefill
     from baton_kernels.attention.portable import PortableAttention
 
     named: dict[str, list[Build[PagedAttention]]] = {
@@ -103,6 +112,9 @@ def _choose_paged(name: str, spec: AttentionSpec, workspace: Workspace, prefill:
         if name == "auto" and spec.heads > lead.heads:
             with _optional():
                 return BySize(chosen, _first(named[lead.name], spec, workspace), lead.tokens)
+    if prefill and name in ("auto", "baton") and spec.heads > BROAD.heads:
+        with _optional():
+            return BySize(chosen, BroadPrefill(spec, workspace), BROAD.tokens)
     return chosen
 
 

@@ -108,7 +108,9 @@ class TritonCompressed:
         logs = q.new_empty((tokens, heads, splits), dtype=torch.float32)
         paged = Paged.of(window.rows)
         chunks = triton.cdiv(dim - paged.ROPE.value, SCALE_GROUP) + triton.cdiv(paged.ROPE.value, SCALE_GROUP)
-        kernel, sizes = (hopper.attend, (block, STAGES)) if self._is_tuned else (attention.attend, (chunks, block, tile))
+        kernel, sizes = (
+            (hopper.attend, (block, STAGES)) if self._is_tuned else (attention.attend, (chunks, block, tile))
+        )
         kernel[tokens, splits, head_blocks](
             q, paged, Paged.of(entries.rows) if entries else None, chosen, batch.positions, batch.sequences, partials,
             logs, heads, window.tokens, ratio, top_k, *sizes, launch_pdl=self._overlaps,

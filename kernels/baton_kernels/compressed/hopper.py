@@ -120,7 +120,9 @@ def attend(
         pairs: gl.tuple = ()
         widest = scales[0]
         for group in gl.static_range(GROUPS):
-            pairs += (tile.load_pairs(ring[group].index(stage)._reinterpret(gl.int16, [TILE, SCALE_GROUP // 2], PAIRS)),)
+            pairs += (
+                tile.load_pairs(ring[group].index(stage)._reinterpret(gl.int16, [TILE, SCALE_GROUP // 2], PAIRS)),
+            )
             widest = gl.maximum(widest, scales[group])
         turned = ring[GROUPS].index(stage).permute((1, 0)).load(gl.DotOperandLayout(0, SUMMED, 2))
         probabilities, reference, total, sums = softmax.advance(scores * factor, widest, reference, total, sums)

@@ -22,6 +22,7 @@ class RankSettings(Settings):
         description="members of a worker, which have their own ranks and caches, and share experts",
     )
     enable_expert_parallel: bool = Field(default=False, description="give each rank whole experts, not a slice of each")
+    disable_custom_all_reduce: bool = Field(default=False, description="leave the sums of small steps to NCCL too")
 
 
 class PlacementSettings(RankSettings):

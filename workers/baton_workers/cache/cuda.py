@@ -39,6 +39,15 @@ def number(name: str) -> int:
     return _uuids().index(name)
 
 
+def has_peer_atomics(gpu: int, other: int) -> bool:
+    """As NVLink has, and PCIe has not."""
+    _call(driver.cuInit, 0)
+    wanted = driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+    return bool(
+        _call(driver.cuDeviceGetP2PAttribute, wanted, *(_call(driver.cuDeviceGet, own) for own in (gpu, other)))
+    )
+
+
 @functools.cache
 def _context(gpu: int) -> driver.CUcontext:
     _call(driver.cuInit, 0)

@@ -45,14 +45,18 @@ def connect(settings: WorkerSettings, assignment: Assignment, devices: list[int]
         _allow_shared_cards(store, hosts, device_name(own))
 
     tensor = _own_group(hosts, (range(first, first + width) for first in range(0, size, width)), backend)
+    _prove(tensor, device)
+    if tensor.handle and own != CPU and not settings.disable_custom_all_reduce:
+        from baton_workers.parallel.small_sums import open_small_sums  # which needs CUDA's bindings
+
+        tensor = replace(tensor, small_sums=open_small_sums(tensor.handle, devices, device))
     groups = Groups(tensor=tensor, experts=tensor, hosts=hosts)
     if members > 1:
         across = [range(first, size, width) for first in range(width)]
         # Engines talk even when they are idle, so a host that is lost without a word shows here.
         engines = _own_group(hosts, across[:1], "gloo", timedelta(seconds=settings.stuck_seconds))
         groups = replace(groups, data=_own_group(hosts, across, backend), experts=Group(rank, size), engines=engines)
-    for group in groups.tensor, groups.data:
-        _prove(group, device)
+        _prove(groups.data, device)
     log.info("rank %d of %d has connected by %s", rank, size, backend)
     return groups
 

@@ -1,11 +1,15 @@
 """The groups of ranks that share a worker's model, by what they split."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
 from baton_kernels.arithmetic import ceil_div
+
+if TYPE_CHECKING:
+    from baton_workers.parallel.small_sums import SmallSums
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Group:
     rank: int = 0
     size: int = 1
     handle: dist.ProcessGroup | None = None
+    small_sums: "SmallSums | None" = None
 
     def share(self, total: int, unit: int = 1) -> range:
         """This rank's part of `total`, cut at multiples of `unit`. No rank has more units than the first."""
@@ -25,8 +30,12 @@ class Group:
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """The sum of every rank's `x`, which may be overwritten."""
-        if self.size > 1:
-            x = x.contiguous()
+        if self.size == 1:
+            return x
+        x = x.contiguous()
+        if self.small_sums and self.small_sums.serves(x):
+            self.small_sums(x)
+        else:
             dist.all_reduce(x, group=self.handle)
         return x
 

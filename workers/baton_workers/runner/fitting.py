@@ -22,11 +22,8 @@ def limits(settings: WorkerSettings, sizes: sizing.Sizes) -> Limits:
     return Limits(sizes.tokens, sizes.sequences * sizes.width, sizes.context, int(settings.indexer_logits_mb * 2**20))
 
 
-def plan(
-    settings: WorkerSettings, family: Family, placement: Placement, memory: int, ranks_a_device: int = 1
-) -> tuple[sizing.Sizes, tuple[int, ...]]:
-    """As `sizing.plan`."""
-    costs = sizing.Costs(
+def costs(settings: WorkerSettings, family: Family, placement: Placement) -> sizing.Costs:
+    return sizing.Costs(
         vocabulary=family.vocab_size,
         max_positions=family.max_positions,
         weights=family.weight_bytes(placement),
@@ -34,8 +31,14 @@ def plan(
         step=lambda sizes: family.step_bytes(placement, limits(settings, sizes)),
         shared_weights=family.shared_bytes(placement),
     )
+
+
+def plan(
+    settings: WorkerSettings, family: Family, placement: Placement, memory: int, ranks_a_device: int = 1
+) -> tuple[sizing.Sizes, tuple[int, ...]]:
+    """As `sizing.plan`."""
     budget = sizing.CPU if placement.device.type == "cpu" else sizing.GPU
-    return sizing.plan(settings, costs, memory, ranks_a_device, budget)
+    return sizing.plan(settings, costs(settings, family, placement), memory, ranks_a_device, budget)
 
 
 def on_ranks(settings: WorkerSettings, placement: Placement, count: int) -> Placement:

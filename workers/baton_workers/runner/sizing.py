@@ -83,7 +83,7 @@ def plan(
 
     sharers = ranks * settings.workers_per_device
     weights = ranks * costs.shared_weights + sharers * (costs.weights - costs.shared_weights)
-    needed = weights + sharers * _working_bytes(costs, sizes, budget) + cache_bytes(0)
+    needed = weights + sharers * working_bytes(costs, sizes, budget) + cache_bytes(0)
     usable = int(memory * (settings.gpu_memory_utilization or budget.usable))
     room, block_bytes = usable - needed, cache_bytes(1) - cache_bytes(0)
     if room < block_bytes:
@@ -117,7 +117,7 @@ def require_tails(sizes: Sizes, pools: Sequence[Pool], pages: Sequence[int]) -> 
             )
 
 
-def _working_bytes(costs: Costs, sizes: Sizes, budget: Budget) -> int:
+def working_bytes(costs: Costs, sizes: Sizes, budget: Budget) -> int:
     step = costs.step(sizes)
     graphs = step * min(budget.graph_tokens, sizes.tokens) // sizes.tokens  # their memory is apart from other steps'
     draws = max(sizes.sequences * sizes.width, TILE_ROWS)

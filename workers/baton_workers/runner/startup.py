@@ -60,7 +60,7 @@ def build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on
 
 def _build(settings: WorkerSettings, folder: Path, groups: Groups, owner: str, on_lost: Callable[[], object]) -> Rank:
     devices = rank_devices(settings)
-    own = devices[groups.tensor.rank]
+    own = devices[groups.hosts.rank % len(devices)]  # ranks are numbered member by member
     device = torch.device("cpu") if own == memory.CPU else torch.device("cuda", own)
     groups = replace(groups, whole_experts=settings.enable_expert_parallel)
     placement = replace(choose_placement(settings, device, has_fp8(device)), groups=groups)

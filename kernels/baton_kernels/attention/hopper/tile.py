@@ -97,7 +97,9 @@ def fetch(ring: gl.tuple, stage: gl.tensor, rows: gl.tensor, slots: gl.tuple) ->
 
 
 @gluon.jit
-def load_queries(q: gl.tensor, head_stride: gl.tensor, heads: gl.tensor, block: gl.constexpr, width: gl.constexpr) -> gl.tuple:
+def load_queries(
+    q: gl.tensor, head_stride: gl.tensor, heads: gl.tensor, block: gl.constexpr, width: gl.constexpr
+) -> gl.tuple:
     """The `width` latent values, with zeros up to LATENT, and the RoPE values that follow them."""
     spread: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
     head = gl.arange(0, block, gl.SliceLayout(1, spread))[:, None]

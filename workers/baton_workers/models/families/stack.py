@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
+from baton_kernels.attention.choose import gathered_bytes
 from baton_kernels.attention.reference import TILE_VALUES
 from baton_kernels.layout import CacheLayout
 from baton_kernels.spec import Limits, UnsupportedError
@@ -69,8 +70,10 @@ class Stack(ABC):
         return shared_bytes(self.manifest(placement.groups).values(), placement, self.config.fp8)
 
     def step_bytes(self, placement: Placement, limits: Limits) -> int:
-        indexer_scores = min(limits.logits_bytes, 4 * limits.tokens * limits.context)
-        return indexer_scores + self.activation_bytes(placement, limits)
+        workspace = min(limits.logits_bytes, 4 * limits.tokens * limits.context)  # the indexer's scores
+        if placement.device.type == "cuda":
+            workspace = max(workspace, gathered_bytes(self.attention.kernel_spec(placement.on_fullest_rank(), limits)))
+        return workspace + self.activation_bytes(placement, limits)
 
     def activation_bytes(self, placement: Placement, limits: Limits) -> int:
         """An upper bound on what one step allocates beside the workspace."""

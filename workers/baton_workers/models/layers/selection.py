@@ -12,13 +12,17 @@ from baton_workers.parallel.groups import Group
 FEWEST_ROWS = 256
 
 
+def is_split(batch: Batch, group: Group) -> bool:
+    return group.size > 1 and (bool(batch.spans) or ceil_div(len(batch), group.size) >= FEWEST_ROWS)
+
+
 def select(
     indexer: Indexer, q: torch.Tensor, weights: torch.Tensor, cache: LayerCache, batch: Batch, group: Group, top_k: int
 ) -> torch.Tensor:
     """What `indexer.select` gives for the whole batch."""
-    each = ceil_div(len(batch), group.size)
-    if group.size == 1 or (not batch.spans and each < FEWEST_ROWS):
+    if not is_split(batch, group):
         return indexer.select(q, weights, cache, batch)
+    each = ceil_div(len(batch), group.size)
     rows = slice(group.rank * each, (group.rank + 1) * each)
     part = batch.once(select, lambda: batch.part(rows))
     slots = q.new_empty((each, top_k), dtype=torch.int32)

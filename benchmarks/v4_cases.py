@@ -1,0 +1,149 @@
+"""Decode attention and the sliding block tables at DeepSeek-V4-Flash's shapes.
+
+FlashMLA is called bare, with its heads padded and its indices made ahead of the timing. Our attention also reads the
+tables, turns its result back and quantizes it.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from timing import Call, Row, bytes_per_us, micros
+
+from baton_kernels.attention.support import pad_heads
+from baton_kernels.batch import Batch
+from baton_kernels.compressed import rows as paged
+from baton_kernels.compressed.choose import choose_compressed
+from baton_kernels.compressed.interface import CompressedOps, Entries, Window
+from baton_kernels.compressed.layout import PagedRows, RowFormat
+from baton_kernels.dense.reference import TorchDense
+from baton_kernels.indexer.reference import TorchIndexer
+from baton_kernels.layout import PAGE_SIZE, CacheLayout
+from baton_kernels.spec import AttentionSpec, Limits
+from baton_kernels.tables.choose import choose_sliding_tables
+from baton_kernels.tables.interface import NONE, NewBlocks, Scratch, TableSet
+from baton_kernels.tables.reference import TorchSlidingTables
+from baton_kernels.workspace import Workspace
+
+DEVICE = torch.device("cuda")
+DIM, ROPE, WINDOW, TOP_K, RATIO, CONTEXT = 512, 64, 128, 512, 4, 8192
+ROW = RowFormat("fp8", DIM, torch.bfloat16, ROPE)
+SEQUENCES = 512  # whose chosen rows are several times L2
+ERROR = 0.01  # of the result's norm
+TAIL_LAYERS = (43, 21, 21, 20)  # windows, and the state of the three kinds of compressor
+TABLE_CALLS = 50
+
+
+def _pool(rows_each: int) -> PagedRows:
+    pages = SEQUENCES * rows_each // PAGE_SIZE
+    parts = torch.empty(pages, PAGE_SIZE * ROW.row_bytes + ROW.padding(PAGE_SIZE), dtype=torch.uint8, device=DEVICE)
+    rows = PagedRows(ROW, parts, torch.randperm(pages, device=DEVICE).int().view(SEQUENCES, -1), PAGE_SIZE)
+    for slots in torch.arange(pages * PAGE_SIZE, device=DEVICE).chunk(8):
+        paged.store(rows, slots, torch.randn(len(slots), DIM, device=DEVICE))
+    return rows
+
+
+def _backend(name: str, heads: int) -> CompressedOps:
+    layout = CacheLayout("fp8", torch.bfloat16, DIM - ROPE, ROPE, 128)
+    spec = AttentionSpec(DEVICE, layout, Limits(1, 1, 1, 1), heads, DIM**-0.5, DIM, DIM, TOP_K, 64)
+    return choose_compressed({name}, spec, TorchDense(), TorchIndexer(spec, Workspace(DEVICE)), fp8=True)
+
+
+def _flashmla(
+    q: torch.Tensor, sinks: torch.Tensor, window: Window, steps: list[tuple[Entries, Batch]]
+) -> list[Callable[[], torch.Tensor]]:
+    import flash_mla
+
+    def pages(rows: PagedRows) -> torch.Tensor:
+        return rows.parts[:, : PAGE_SIZE * ROW.row_bytes].unflatten(1, (PAGE_SIZE, 1, ROW.row_bytes))
+
+    padded, padded_sinks = pad_heads(q, 64)[:, None], torch.nn.functional.pad(sinks, (0, 64 - len(sinks)))
+    schedule, last = flash_mla.get_mla_metadata()[0], torch.arange(CONTEXT - WINDOW, CONTEXT, device=DEVICE)
+
+    def run(entries: Entries, in_window: torch.Tensor) -> torch.Tensor:
+        out, _ = flash_mla.flash_mla_with_kvcache(
+            padded, pages(window.rows), None, None, DIM, schedule, softmax_scale=DIM**-0.5, is_fp8_kvcache=True,
+            indices=in_window[:, None], attn_sink=padded_sinks, extra_k_cache=pages(entries.rows),
+            extra_indices_in_kvcache=entries.chosen[:, None], use_legacy=True,
+        )  # fmt: skip
+        return out[:, 0, : q.shape[1]]
+
+    rows = last.expand(len(q), -1)
+    return [partial(run, entries, paged.find(window.rows, batch.sequences, rows).int()) for entries, batch in steps]
+
+
+def _attention_row(heads: int, tokens: int, window: Window, rows: PagedRows) -> Row:
+    q, sinks = torch.randn(tokens, heads, DIM, device=DEVICE, dtype=torch.bfloat16), torch.randn(heads, device=DEVICE)
+    steps = []
+    for sequences in torch.arange(SEQUENCES, dtype=torch.int32, device=DEVICE).split(tokens):
+        picks = torch.rand(tokens, CONTEXT // RATIO, device=DEVICE).topk(TOP_K).indices.sort().values
+        entries = Entries(rows, RATIO, paged.find(rows, sequences, picks).int())
+        steps.append((entries, Batch(torch.full_like(sequences, CONTEXT - 1), sequences, CONTEXT)))
+
+    def calls(name: str) -> list[Callable[[], torch.Tensor]]:
+        attend = partial(_backend(name, heads).attend, q, sinks, window)
+        return [lambda step=step: attend(step[0], 1, step[1])[0].values for step in steps]
+
+    want = calls("torch")[0]().float()
+
+    def timed(name: str, own: list[Callable[[], torch.Tensor]]) -> float:
+        error = float((own[0]().flatten(1) - want).norm() / want.norm())
+        if not error <= ERROR:
+            raise AssertionError(f"v4_decode by {name} at {heads} heads and {tokens} tokens is off by {error:.4f}")
+        return micros(own)
+
+    ours = timed("baton", calls("baton"))
+    peers = {"flash_mla": timed("flash_mla", _flashmla(q, sinks, window, steps))} if find_spec("flash_mla") else {}
+    floor = tokens * (WINDOW + TOP_K) * ROW.row_bytes / bytes_per_us()
+    return Row("v4_decode", heads, tokens, WINDOW + TOP_K, ours, ours, peers, floor)
+
+
+def _attention() -> Iterator[Row]:
+    unturned = torch.cat((torch.ones(CONTEXT, ROPE // 2), torch.zeros(CONTEXT, ROPE // 2)), 1).to(DEVICE)
+    window, entries = Window(_pool(2 * WINDOW), WINDOW, None, unturned), _pool(CONTEXT // RATIO)
+    for heads in 8, 16:
+        for tokens in 8, 32, 128:
+            yield _attention_row(heads, tokens, window, entries)
+
+
+def _waited_for(call: Call) -> float:
+    """Microseconds of the host's time, since the twin waits for the device and so cannot be in a graph."""
+    times = []
+    for _ in range(TABLE_CALLS):
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times)
+
+
+def _tables() -> Iterator[Row]:
+    """Half of the sequences are in prefill, and have a page only for their last block."""
+    served, twin = TableSet.of(TAIL_LAYERS, DEVICE), TorchSlidingTables()
+    contenders = {"baton": choose_sliding_tables(DEVICE), "torch": twin, "compiled": torch.compile(twin, dynamic=True)}
+    ints, pools, batch = partial(torch.arange, dtype=torch.int32, device=DEVICE), len(TAIL_LAYERS), 32
+    for blocks in 17, 256:
+        pages = ints(pools * batch * blocks).view(pools, batch, blocks)
+        scratch = Scratch(pages[:, : batch // 2] + pages.numel(), ints(batch)[batch // 2].clone())
+        pages[:, : batch // 2, :-1] = NONE
+        firsts = ints(pools * batch).view(pools, batch)
+        new = NewBlocks(ints(batch), firsts, torch.full_like(firsts, blocks), pages)
+        tables = {name: pages.new_zeros(sum(TAIL_LAYERS), batch, 288) for name in contenders}
+        times = {
+            name: _waited_for(partial(run, tables[name], served, new, scratch)) for name, run in contenders.items()
+        }
+        if not torch.equal(tables["baton"], tables["torch"]):
+            raise AssertionError(f"the sliding tables differ from their twin's at {blocks} blocks")
+        ours = times.pop("baton")
+        yield Row(
+            "v4_tables", 0, batch, blocks, ours, ours, times, sum(TAIL_LAYERS) * batch * blocks * 4 / bytes_per_us()
+        )
+
+
+def cases(ops: Collection[str]) -> Iterator[Row]:
+    for op, rows in {"v4_decode": _attention, "v4_tables": _tables}.items():
+        if op in ops:
+            yield from rows()

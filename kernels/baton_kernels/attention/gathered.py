@@ -1,0 +1,72 @@
+"""Prefill by a kernel that reads bfloat16 only: each span's context is first gathered and upconverted."""
+
+from abc import ABC, abstractmethod
+
+import torch
+import triton
+import triton.language as tl
+
+from baton_kernels.arithmetic import ceil_div
+from baton_kernels.attention.support import LATENT_DIM, listed_slots, pad_heads, require_rows
+from baton_kernels.batch import Batch
+from baton_kernels.cache.choose import choose_cache_ops
+from baton_kernels.layout import PAGE_SIZE, CacheKind, LayerCache
+from baton_kernels.spec import AttentionSpec
+from baton_kernels.workspace import Request, Workspace
+
+EVERY_KIND: tuple[CacheKind, ...] = ("fp8", "fp8-plain", "unquantized")
+
+
+@triton.jit
+def _to_positions(
+    slots: tl.tensor, blocks: tl.tensor, out: tl.tensor, top_k: tl.constexpr, width: tl.constexpr, page: tl.constexpr
+) -> None:
+    """Slots to positions in their sequence, given each of its pages' place in its block table."""
+    column = tl.arange(0, width)
+    at = tl.program_id(0).to(tl.int64) * top_k + column
+    slot = tl.load(slots + at, column < top_k, -1)
+    block = tl.load(blocks + slot // page, slot >= 0)
+    tl.store(out + at, tl.where(slot >= 0, block * page + slot % page, -1), column < top_k)
+
+
+class GatheredPrefill(ABC):
+    name: str
+    head_block: int  # heads are padded to a multiple of this
+
+    def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
+        require_rows(self.name, spec, *EVERY_KIND)
+        self.spec, self.workspace, self.gather = spec, workspace, choose_cache_ops(spec.device).gather
+        self.order = torch.arange(ceil_div(spec.limits.context, PAGE_SIZE), dtype=torch.int32, device=spec.device)
+        workspace.reserve(self.name, *self._scratch(spec.limits.tokens, spec.limits.context))
+
+    @abstractmethod
+    def attend(self, q: torch.Tensor, keys: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """`positions` [tokens, top_k] name rows of `keys`, or are -1."""
+
+    def _scratch(self, tokens: int, context: int) -> list[Request]:
+        return [((context, self.spec.layout.key_dim), torch.bfloat16), ((tokens, self.spec.top_k), torch.int32)]
+
+    def __call__(self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None) -> torch.Tensor:
+        if not len(q):
+            return q[..., :LATENT_DIM]
+        top_k, padded = self.spec.top_k, pad_heads(q, self.head_block)
+        slots = listed_slots(cache, batch, slots, top_k).contiguous()
+        blocks = self.order.new_empty(len(cache.latents))
+        results, start = [], 0
+        for span, alone in zip(batch.spans, batch.once(GatheredPrefill, lambda: _each_span(batch)), strict=True):
+            part, pages = slice(start, start + span.count), ceil_div(span.context, PAGE_SIZE)
+            keys, positions = self.workspace.take(self.name, *self._scratch(span.count, span.context))
+            self.gather(cache, alone, keys)
+            blocks[cache.latent_table[span.sequence, :pages]] = self.order[:pages]
+            _to_positions[(span.count,)](
+                slots[part], blocks, positions, top_k, triton.next_power_of_2(top_k), PAGE_SIZE
+            )
+            results.append(self.attend(padded[part], keys, positions)[:, : q.shape[1]])
+            start = part.stop
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+
+def _each_span(batch: Batch) -> list[Batch]:
+    counts = [span.count for span in batch.spans]
+    parts = zip(batch.positions.split(counts), batch.sequences.split(counts), batch.spans, strict=True)
+    return [Batch(positions, sequences, span.context, (span,)) for positions, sequences, span in parts]
