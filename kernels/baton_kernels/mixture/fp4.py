@@ -89,7 +89,7 @@ def widen(units: tl.tensor, scales: tl.tensor) -> tl.tuple:
 @triton.jit(do_not_specialize=["tokens", "copies"])
 def _fp4_product(
     x: tl.tensor, units: tl.tensor, scales: tl.tensor, out: tl.tensor, counts: tl.tensor, members: tl.tensor,
-    tiles: tl.tensor, tokens: int, copies: int, limit: float, WIDTH: tl.constexpr, STEPS: tl.constexpr,
+    tiles: tl.tensor, tokens: int, copies: int, limit: tl.tensor, WIDTH: tl.constexpr, STEPS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """With a `limit` it is the way up, from tokens and gated. On the way down the lists are not the last kernel's."""
