@@ -60,7 +60,7 @@ def compression(ratio, form, parts, tokens):
     width = form.dim * (1 + overlaps)
     compressor = Compressor(ratio, overlaps, noise(ratio, width), Norm(noise(form.dim, dtype=BF16), 1e-6))
     state, entries = pool(RowFormat("plain", 2 * width, torch.float32), 8, 512), pool(form, 256 // ratio, 512 // ratio)
-    return Compression(compressor, *noise(parts, tokens, 2 * width).chunk(2, 2), state, entries)
+    return Compression(compressor, noise(parts, tokens, 2 * width), state, entries)
 
 
 def copied(rows):

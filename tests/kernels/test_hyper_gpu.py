@@ -32,6 +32,7 @@ def test_the_first_block_a_later_one_and_the_head_read_what_the_twin_does(tokens
         wanted, wanted_x = TorchHyper().advance(residual, y, given)
         residual, x = ops.advance(residual, y, given)
         for ours, theirs in zip((*residual, x.values), (*wanted, wanted_x.values), strict=True):
-            assert_near(ours, theirs, error)
+            if theirs is not None:  # the head has no shares
+                assert_near(ours, theirs, error)
         assert_near(dequantized_rows(x.quantized), x.values, 0.04)
         y = torch.randn_like(x.values)

@@ -54,16 +54,18 @@ def test_a_ranks_experts_give_the_twins_sum(tokens, hashed, matrix, width, error
     assert_near(ops.mix(*inputs, packed, shared), twin.mix(*inputs, plain, shared), 0.07)
 
 
-def test_every_fp4_number_is_read_exactly_at_small_scales_and_large():
+@pytest.mark.parametrize("count", [8, 256], ids=["few rows", "many rows"])
+def test_every_fp4_number_is_read_exactly_at_small_scales_and_large(count):
     from baton_kernels.mixture import fp4 as kernels
 
     torch.manual_seed(0)
     ops, weight = choose_mixture(CUDA, True, LIMIT), fp4(256, 256, octaves=(80, 150))
     experts = Experts(*ops.pack(Mlp(*stack([(weight, weight)], 1)), torch.bfloat16), first=0)
-    rows, zeros = torch.eye(256, device=CUDA, dtype=torch.bfloat16), torch.zeros(256, device=CUDA, dtype=torch.int32)
+    rows, zeros = torch.eye(256, device=CUDA, dtype=torch.bfloat16), torch.zeros(count, device=CUDA, dtype=torch.int32)
     only = Gate(rows[:1], None, zeros[:1, None], 1, normalise=True, scale=1)
-    lists = ops.route(Activations(rows), zeros, zeros, only, experts).plan
-    assert torch.equal(kernels.product(rows, experts.down, lists, limit=None).float().T, widen_fp4(weight))
+    lists = ops.route(Activations(rows[:count]), zeros, zeros, only, experts).plan
+    columns = [kernels.product(own, experts.down, lists, limit=None) for own in rows.split(count)]
+    assert torch.equal(torch.cat(columns).float().T, widen_fp4(weight))
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(96, torch.bfloat16), (128, torch.float32)])

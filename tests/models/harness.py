@@ -10,7 +10,7 @@ from baton_kernels.spec import Limits
 from baton_kernels.workspace import Workspace
 from baton_workers.cache.pools import PageRun
 from baton_workers.models.families import read_family
-from baton_workers.models.interface import LoadOptions, Placement
+from baton_workers.models.interface import DraftState, LoadOptions, Placement
 from baton_workers.models.layers import adapted_attention
 from baton_workers.parallel.groups import Groups
 from baton_workers.runner.tables import PageTables
@@ -40,12 +40,13 @@ class Harness:
         device=CPU,
         padded=False,
         dummy=False,
+        drafting=False,
         groups=None,
         context=512,
         sequences=4,
         logits_bytes=1 << 16,
     ):
-        self.family, self.device = read_family(folder), device
+        self.family, self.device, self.drafting = read_family(folder, drafting), device, drafting
         self.placement = Placement(device, dtype, kind, groups=groups or Groups())
         self.limits = Limits(context, sequences, context, logits_bytes)
         workspace = Workspace(device)
@@ -93,7 +94,10 @@ class Harness:
             torch.tensor(column, dtype=torch.int32, device=self.device) for column in zip(*rows, strict=True)
         )
         self._give_pages()
-        hidden = self.model.forward(tokens, Batch(positions, sequences, max(self.lengths), tuple(spans)), self.cache)
+        batch = Batch(positions, sequences, max(self.lengths), tuple(spans))
+        hidden = self.model.forward(tokens, batch, self.cache)
+        if self.drafting:
+            hidden = self.model.draft_layer.forward(tokens, DraftState(hidden, None), batch, self.cache).hidden
         assert hidden.isfinite().all()
         return hidden[positions >= 0]
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from baton_workers.models.layers import routes
 from testkit.checkpoints import TOP_K
 from tests.models.files import copy_with
 from tests.models.harness import Harness, random_tokens
@@ -43,3 +44,13 @@ def test_a_token_is_the_same_alone_or_batched_and_decoded_or_in_any_chunk(checkp
 
     assert torch.equal(torch.cat(logits), expected)
     assert all(map(torch.equal, stored(harness), expected_bytes))
+
+
+def test_the_start_of_a_long_prompt_may_take_the_dense_way(checkpoint, monkeypatch):
+    folder, tokens = checkpoint("glm52"), random_tokens(3 * TOP_K)
+    whole, cut = Harness(folder), Harness(folder)
+    wanted = whole.run(tokens, [5, len(tokens) - 5])
+    monkeypatch.setattr(routes, "FEWEST_CUT_OFF", 1)
+    assert torch.equal(cut.run(tokens, [5, len(tokens) - 5]), wanted)
+    cut.reset()
+    assert len(cut.selections(tokens)[0]) == len(tokens) - TOP_K

@@ -13,6 +13,7 @@ from baton_workers.models.families import read_family
 from baton_workers.parallel.groups import Group, Groups
 from testkit.checkpoints import TOP_K
 from testkit.configs import slice_config
+from testkit.drafters import make_mtp_checkpoint
 from tests.models.files import copy_with
 from tests.models.harness import Harness, random_tokens
 
@@ -31,9 +32,7 @@ def run_rank(rank, size, cases, scratch):
         "experts": Groups(experts=everyone),
         "others": Groups(tensor=everyone),
     }
-    logits = [
-        Harness(folder, padded=padded, groups=splits[split]).run(TOKENS, CHUNKS) for folder, padded, split in cases
-    ]
+    logits = [Harness(folder, **options, groups=splits[split]).run(TOKENS, CHUNKS) for folder, options, split in cases]
     torch.save(logits, scratch / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -45,14 +44,16 @@ def test_ranks_together_equal_one(checkpoint, fp8_checkpoint, quantised_v4, tmp_
     folders = [checkpoint("v32"), checkpoint("v2", vocab_size=385), adapted]
     if size == 2:
         folders += [checkpoint("glm"), checkpoint("glm52"), fp8_checkpoint[0], checkpoint("v4"), quantised_v4(False)[0]]
-    cases = [(folder, False, "all") for folder in folders] + [(adapted, True, "all")]
-    cases += [(checkpoint("v32"), False, split) for split in ("experts", "others", "whole experts")]
-    cases += [(checkpoint("v4"), False, "whole experts")] if size == 2 else []
+    cases = [(folder, {}, "all") for folder in folders] + [(adapted, {"padded": True}, "all")]
+    cases += [(make_mtp_checkpoint("v32", tmp_path / "mtp"), {"drafting": True}, "all")]
+    cases += [(checkpoint("v32"), {}, split) for split in ("experts", "others", "whole experts")]
+    cases += [(checkpoint("v4"), {}, "whole experts")] if size == 2 else []
     torch.multiprocessing.spawn(run_rank, (size, cases, tmp_path), nprocs=size)
 
     first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(size))
-    for (folder, *_), logits in zip(cases, first, strict=True):
-        torch.testing.assert_close(logits, Harness(folder).run(TOKENS, CHUNKS), atol=1e-4, rtol=0)
+    for (folder, options, _), logits in zip(cases, first, strict=True):
+        alone = Harness(folder, drafting="drafting" in options)
+        torch.testing.assert_close(logits, alone.run(TOKENS, CHUNKS), atol=1e-4, rtol=0)
     assert all(all(map(torch.equal, first, other)) for other in others)
 
 

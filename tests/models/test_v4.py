@@ -119,7 +119,7 @@ def test_a_published_checkpoint_on_a_gpu_stays_near_transformers(quantised_v4, b
     errors = relative_errors(harness.run(TOKENS, [300, 1, 320, 60]), reference_logits(plain, TOKENS))
     medians = [float(chunk.median()) for chunk in errors.split([301, 320, 60, 19])]
     print(medians, errors.max())
-    assert max(medians) < 0.15 and errors.max() < 0.4
+    assert max(medians) < 0.2 and errors.max() < 0.4  # the twins give 0.17 and 0.26 if they round activations to fp8
 
 
 def test_the_tables_of_the_tails_are_no_wider_for_a_million_tokens(checkpoint):

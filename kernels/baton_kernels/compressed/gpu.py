@@ -60,13 +60,13 @@ class TritonCompressed:
     ) -> Activations:  # fmt: skip
         out, targets = empty_activations(len(batch), q.shape[2], q_norm.weight, self._fp8)
         inputs = tuple(
-            Inputs(_parts(values), _parts(gates), own.bias, Paged.of(state), tl.constexpr(own.ratio))
-            for own, values, gates, state, _ in compressions
+            Inputs(_parts(product), own.bias, Paged.of(state), tl.constexpr(own.ratio))
+            for own, product, state, _ in compressions
         )
-        pieces = sum(triton.cdiv(each.values.shape[2], kernels.STATE_COLUMNS.value) for each in compressions)
+        pieces = sum(triton.cdiv(each.product.shape[2], kernels.STATE_COLUMNS.value) for each in compressions)
         kernels.store[len(batch), 2 + pieces](
             _parts(q), _parts(rows), len(q), q_norm.weight, q_norm.eps, *targets, window.norm.weight, window.norm.eps,
-            window.cos_sin, Paged.of(window.rows), inputs, len(compressions[0].values) if compressions else 0,
+            window.cos_sin, Paged.of(window.rows), inputs, len(compressions[0].product) if compressions else 0,
             batch.positions, batch.sequences, q.shape[2], self._rope,
             num_warps=4 if len(q) > 1 else 1, launch_pdl=self._overlaps,
         )  # fmt: skip
@@ -79,7 +79,7 @@ class TritonCompressed:
         out, prepared, index_shape = q.new_empty(q.shape), None, (0, 0)
         folds = tuple(
             Fold(Paged.of(state), Paged.of(entries), *own.norm[:2], *map(tl.constexpr, (own.ratio, 1 + own.overlaps)))
-            for own, _, _, state, entries in compressions
+            for own, _, state, entries in compressions
         )
         for_indexer: tuple[Any, ...] = None, 0, None, 0, None, None
         jobs = len(folds) + _query_blocks(q)

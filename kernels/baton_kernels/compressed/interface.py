@@ -36,9 +36,8 @@ class Compression(NamedTuple):
     """A compressor's work in one step."""
 
     compressor: Compressor
-    values: torch.Tensor  # float32 [parts, tokens, width]
-    gates: torch.Tensor
-    state: PagedRows  # values, and then gates plus their bias
+    product: torch.Tensor  # float32 [parts, tokens, 2 * width]: values, and then gates
+    state: PagedRows  # the same, with the gates' bias
     entries: PagedRows
 
 

@@ -12,7 +12,7 @@ from baton_kernels.compressed.paged import Paged, columns_of, store_row, table_e
 from baton_kernels.dense.rowwise import normalise_row
 from baton_kernels.parts import load_sum
 
-STATE_COLUMNS = tl.constexpr(512)  # values, and as many gates, that a block stores
+STATE_COLUMNS = tl.constexpr(512)  # that a block stores
 FOLD_ROWS = tl.constexpr(8)  # read at one time
 QUERY_VALUES = tl.constexpr(2048)  # in a block
 
@@ -28,8 +28,7 @@ class Parts(NamedTuple):
 class Inputs(NamedTuple):
     """What a compressor stores."""
 
-    kv: Parts  # not `values`, which Triton's tuples have already
-    gates: Parts
+    product: Parts
     bias: torch.Tensor
     state: Paged
     RATIO: tl.constexpr
@@ -63,12 +62,10 @@ def _store_state(inputs: Inputs, parts: int, piece: tl.tensor, position: tl.tens
     column = piece * STATE_COLUMNS + tl.arange(0, STATE_COLUMNS)
     part = tl.load(table_entry(inputs.state, sequence, position))
     out = as_type(values_at(inputs.state, part, position), tl.float32) + column
-    bias = tl.load(inputs.bias + position % inputs.RATIO * WIDTH + column, column < WIDTH)
+    is_gate = (column >= WIDTH) & (column < 2 * WIDTH)
+    bias = tl.load(inputs.bias + position % inputs.RATIO * WIDTH + (column - WIDTH), is_gate, 0.0)
     chain.follow()
-    values = _load(inputs.kv, parts, column, column < WIDTH)
-    gates = _load(inputs.gates, parts, column, column < WIDTH)
-    tl.store(out, values, column < WIDTH)
-    tl.store(out + WIDTH, gates + bias, column < WIDTH)
+    tl.store(out, _load(inputs.product, parts, column, column < 2 * WIDTH) + bias, column < 2 * WIDTH)
 
 
 @triton.jit(do_not_specialize=["parts", "input_parts", "positions", "sequences"])
@@ -95,7 +92,7 @@ def store(
         store_row(window, part, position, turned(x, cos_sin, position, window.DIM, ROPE))
     piece = job - 2
     for index in tl.static_range(len(compressors)):
-        pieces = tl.cdiv(compressors[index].state.DIM // 2, STATE_COLUMNS)
+        pieces = tl.cdiv(compressors[index].state.DIM, STATE_COLUMNS)
         if piece >= 0 and piece < pieces:
             _store_state(compressors[index], input_parts, piece, position, sequence)
         piece -= pieces

@@ -37,8 +37,9 @@ class TorchCompressed:
         sequences, positions = batch.sequences, batch.positions
         turned = _turned(normalise(rows.sum(0), window.norm)[:, None], window.cos_sin, positions)[:, 0]
         store(window.rows, find(window.rows, sequences, positions[:, None])[:, 0], turned)
-        for compressor, values, gates, state, _ in compressions:
-            both = torch.cat((values.sum(0), gates.sum(0) + compressor.bias[positions % compressor.ratio]), 1)
+        for compressor, product, state, _ in compressions:
+            values, gates = product.sum(0).chunk(2, 1)
+            both = torch.cat((values, gates + compressor.bias[positions % compressor.ratio]), 1)
             store(state, find(state, sequences, positions[:, None])[:, 0], both)
         return self._dense.rms_norm(q.sum(0).to(q_norm.weight.dtype), q_norm.weight, q_norm.eps)
 
@@ -76,7 +77,7 @@ class TorchCompressed:
 
 
 def _fold(compression: Compression, cos_sin: torch.Tensor, batch: Batch) -> None:
-    compressor, _, _, state, entries = compression
+    compressor, _, state, entries = compression
     ratio = compressor.ratio
     ends_group = (batch.positions >= 0) & (batch.positions % ratio == ratio - 1)
     sequences, positions = batch.sequences[ends_group], batch.positions[ends_group]

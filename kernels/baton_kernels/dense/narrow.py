@@ -121,8 +121,10 @@ def _count_tiles(rows: int, weight: Weight) -> int:
 
 
 def filling_parts(rows: int, weight: Weight, multiprocessors: int, side: Weight | None = None) -> int:
-    """Into how many parts the depth is best split. The larger of the two weights decides."""
-    tiles = max(_count_tiles(rows, weight), _count_tiles(rows, side) * side.values.itemsize if side else 0)
+    """Into how many parts the depth is best split. A side of a single tile finds room anyway."""
+    tiles = _count_tiles(rows, weight)
+    if side and len(side.values) > _tiling(rows).columns:
+        tiles += _count_tiles(rows, side) * side.values.itemsize
     return cut_depth(weight, _tiling(rows).blocks * multiprocessors // tiles).parts
 
 

@@ -31,11 +31,9 @@ def find_tile(counts: tl.tensor, tiles: tl.tensor, shared_tiles: tl.tensor) -> t
 
 
 @triton.jit
-def read_tile(
-    counts: tl.tensor, members: tl.tensor, tile: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr
-) -> tl.tuple:
+def read_tile(counts: tl.tensor, members: tl.tensor, tile: tl.tensor, tokens: tl.tensor, rows: tl.tensor) -> tl.tuple:
     """A tile's expert, its pairs, and which of those exist. The others repeat the first."""
-    expert, slot = tile // tokens, tile % tokens + tl.arange(0, ROWS)
+    expert, slot = tile // tokens, tile % tokens + rows
     pair = chain.load_early(members + expert * tokens + tl.minimum(slot, tokens - 1))
     live = slot < chain.load_early(counts + 1 + expert)
     return expert, tl.where(live, pair, chain.load_early(members + tile)), live
@@ -55,7 +53,7 @@ def _expert_product(
     if tile < 0:
         chain.follow()
         return
-    expert, pair, live = read_tile(counts, members, tile, tokens, ROWS)
+    expert, pair, live = read_tile(counts, members, tile, tokens, tl.arange(0, ROWS))
     part, first = tl.program_id(0), tl.program_id(1) * COLUMNS
     start, end = part * span, min(part * span + span, depth)
     w += (expert.to(tl.int64) * width + first) * depth
@@ -83,7 +81,7 @@ def _shallow_product(
     if tile < 0:
         chain.follow()
         return
-    expert, pair, live = read_tile(counts, members, tile, tokens, ROWS)
+    expert, pair, live = read_tile(counts, members, tile, tokens, tl.arange(0, ROWS))
     first = tl.program_id(1) * run
     end = min(first + run, width // COLUMNS)
     w += expert.to(tl.int64) * width * DEPTH

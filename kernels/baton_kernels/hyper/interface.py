@@ -27,7 +27,7 @@ class Connection(NamedTuple):
 
 class Residual(NamedTuple):
     streams: torch.Tensor  # [tokens, n, hidden]; may be strided in the first two dimensions
-    logits: torch.Tensor | None = None  # [tokens, logits]: of the block that last read the streams
+    shares: torch.Tensor | None = None  # float32 [tokens, 1 + n, n]: `write`, then `mix`, of the block that read them
 
 
 class HyperOps(Protocol):

@@ -20,22 +20,26 @@ class TorchHyper:
     def advance(
         self, residual: Residual, y: torch.Tensor | None, connection: Connection
     ) -> tuple[Residual, Activations]:
-        streams = residual.streams if y is None else _written(residual, y, connection)
+        streams = residual.streams if y is None else _written(residual, y)
         wide, norm = streams.to(wide_dtype(streams.device)), connection.norm
-        logits = _logits(wide, connection)
-        x = ((logits[:, : streams.shape[1], None].sigmoid() + connection.eps) * wide).sum(1)
-        return Residual(streams, logits), TorchDense().rms_norm(x.to(streams.dtype), norm.weight, norm.eps)
+        logits = _logits(wide, connection).unflatten(1, (-1, streams.shape[1]))
+        shares = _shares(logits[:, 1:], connection) if logits.shape[1] > 1 else None
+        x = ((logits[:, 0, :, None].sigmoid() + connection.eps) * wide).sum(1)
+        return Residual(streams, shares), TorchDense().rms_norm(x.to(streams.dtype), norm.weight, norm.eps)
 
 
-def _written(residual: Residual, y: torch.Tensor, connection: Connection) -> torch.Tensor:
-    (streams, logits), count = residual, residual.streams.shape[1]
-    assert logits is not None
-    _, write, mix = logits.split([count, count, count * count], 1)
-    mix = mix.unflatten(1, (count, count)).softmax(2) + connection.eps
+def _written(residual: Residual, y: torch.Tensor) -> torch.Tensor:
+    assert residual.shares is not None
+    shares, streams = residual.shares.to(wide_dtype(y.device)), residual.streams
+    return (shares[:, 1:].mT @ streams.to(shares.dtype) + shares[:, 0, :, None] * y[:, None]).to(streams.dtype)
+
+
+def _shares(logits: torch.Tensor, connection: Connection) -> torch.Tensor:
+    """From `logits` [tokens, 1 + n, n]."""
+    mix = logits[:, 1:].softmax(2) + connection.eps
     for dim in [COLUMN_SUMS] + [ROW_SUMS, COLUMN_SUMS] * (connection.sinkhorn_rounds - 1):
         mix /= mix.sum(dim, keepdim=True).add_(connection.eps)
-    write, mix = (shares.float().to(logits.dtype) for shares in (2 * write.sigmoid(), mix))
-    return (mix.mT @ streams.to(logits.dtype) + write[..., None] * y[:, None]).to(streams.dtype)
+    return torch.cat((2 * logits[:, :1].sigmoid(), mix), 1).float()
 
 
 def _logits(streams: torch.Tensor, connection: Connection) -> torch.Tensor:

@@ -1,10 +1,6 @@
-"""The products of fp4 experts. Hopper has no fp4 arithmetic, so weights become bfloat16 on their way from memory.
+"""The products of fp4 experts, and the kernel for experts that have many rows."""
 
-Nearly every bit of that is done by `pack`. It puts an e2m1 number's sign where bfloat16 has its own, and its other
-three bits across the border of exponent and mantissa, or at a shift from there. A mask then gives the number times
-2 ** -126, also if it is subnormal, and one product with the group's scale finishes two of them.
-"""
-
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,82 +11,29 @@ from baton_kernels import chain
 from baton_kernels.dense.interface import Weight
 from baton_kernels.dense.narrow_experts import find_tile, read_tile
 from baton_kernels.dense.routing import Lists
-from baton_kernels.dense.rowwise import swiglu
-from baton_kernels.mixture.interface import FP4_GROUP
-from baton_kernels.spec import UnsupportedError
-
-GROUP = tl.constexpr(FP4_GROUP)
-GROUPS = tl.constexpr(4)  # in a step. A 16-bit unit has a number from each
-STEP = GROUPS.value * FP4_GROUP
-# For each of a unit's numbers, where its mantissa, its two exponent bits and its sign lie.
-PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
-HEADROOM = tl.constexpr(32)  # octaves by which the products are too small, so that scales above 2 fit bfloat16 too
-TOGETHER = tl.constexpr(8)  # rows of the gate, and then as many of the up projection: a thread gets a row of each
-WIDEN = tl.constexpr("""{
-    .reg .b32 even, odd, scale, bits, more, zero; .reg .b16 s0, s1, s2, s3;
-    shl.b32 even, $5, 7; and.b32 even, even, 0x7F807F80; mov.b32 {s0, s2}, even;
-    shr.b32 odd, $5, 1; and.b32 odd, odd, 0x7F807F80; mov.b32 {s1, s3}, odd;
-    mov.b32 zero, 0x80008000;
-    and.b32 bits, $4, 0x81C081C0;
-    mov.b32 scale, {s0, s0}; fma.rn.bf16x2 $0, bits, scale, zero;
-    shl.b32 bits, $4, 3; and.b32 bits, bits, 0x81C081C0;
-    mov.b32 scale, {s1, s1}; fma.rn.bf16x2 $1, bits, scale, zero;
-    shl.b32 bits, $4, 6; and.b32 bits, bits, 0x81C081C0;
-    mov.b32 scale, {s2, s2}; fma.rn.bf16x2 $2, bits, scale, zero;
-    shl.b32 bits, $4, 1; and.b32 bits, bits, 0x80008000;
-    shr.b32 more, $4, 3; lop3.b32 bits, more, 0x01800180, bits, 0xEA;
-    shr.b32 more, $4, 7; lop3.b32 bits, more, 0x00400040, bits, 0xEA;
-    mov.b32 scale, {s3, s3}; fma.rn.bf16x2 $3, bits, scale, zero;
-}""")
+from baton_kernels.mixture import few_rows
+from baton_kernels.mixture.packed import GROUP, GROUPS, STEP, store_result, widen
 
 
 class Tiling(NamedTuple):
     columns: int
     stages: int
     steps: int  # a block takes a run of tiles, if they are shallower than this
+    warps: int = 4
+    registers: int | None = None
 
 
-PACKED_AT_ONCE = 1 << 24  # values
-FEW_ROWS, MANY_ROWS = 8, 64  # of a tile
-UP = {FEW_ROWS: Tiling(64, 6, 1), MANY_ROWS: Tiling(128, 3, 1)}
-DOWN = {FEW_ROWS: Tiling(128, 4, 8), MANY_ROWS: Tiling(128, 3, 8)}
-
-
-def pack(stack: Weight, gated: bool) -> None:
-    """In place, each expert's values become units [steps, out, GROUP], and its scales [steps, out, GROUPS]."""
-    assert stack.scales is not None
-    width, depth = stack.values.shape[1], 2 * stack.values.shape[2]
-    if width % STEP or depth % STEP:
-        raise UnsupportedError(f"on a GPU, the sides of an fp4 expert are multiples of {STEP}, not {width} and {depth}")
-    spread = [[sum((number >> bit & 1) << at for bit, at in enumerate(own)) for number in range(16)] for own in PLACES]
-    tables = torch.tensor(spread, dtype=torch.int32, device=stack.values.device)
-
-    def by_step(rows: torch.Tensor) -> torch.Tensor:
-        if gated:
-            rows = rows.unflatten(1, (2, -1, TOGETHER.value)).transpose(1, 2).flatten(1, 3)
-        return rows.unflatten(2, (depth // STEP, len(PLACES), -1)).transpose(1, 2)
-
-    at_once = triton.cdiv(PACKED_AT_ONCE, width * depth)
-    for values, scales in zip(stack.values.split(at_once), stack.scales.split(at_once), strict=True):
-        numbers = by_step(torch.stack((values & 0xF, values >> 4), -1).flatten(2)).unbind(3)
-        units = torch.stack([table[own.int()] for table, own in zip(tables, numbers, strict=True)]).sum(0)
-        values.view(torch.int16).view(units.shape).copy_(units)
-        exponents = (by_step(scales).int() + (126 - HEADROOM.value)).clamp_max(254)
-        scales.view(exponents.shape).copy_(exponents)
-
-
-@triton.jit
-def widen(units: tl.tensor, scales: tl.tensor) -> tl.tuple:
-    """Each group's bfloat16 values, from int16 `units` [columns, GROUP] and each column's word of `scales`."""
-    TYPES: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
-    return tl.inline_asm_elementwise(WIDEN, "=r,=r,=r,=r,r,r,r", [units, scales[:, None]], TYPES, is_pure=True, pack=2)
+ROWS = tl.constexpr(64)
+FEW_ROWS, MANY_ROWS = few_rows.ROWS.value, ROWS.value  # of a tile
+UP = {FEW_ROWS: Tiling(128, 2, 1, 4, 128), MANY_ROWS: Tiling(128, 3, 1)}
+DOWN = {FEW_ROWS: Tiling(128, 2, 16, 4, 128), MANY_ROWS: Tiling(128, 3, 8)}
 
 
 @triton.jit(do_not_specialize=["tokens", "copies"])
 def _fp4_product(
     x: tl.tensor, units: tl.tensor, scales: tl.tensor, out: tl.tensor, counts: tl.tensor, members: tl.tensor,
     tiles: tl.tensor, tokens: int, copies: int, limit: tl.tensor, WIDTH: tl.constexpr, STEPS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+    COLUMNS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """With a `limit` it is the way up, from tokens and gated. On the way down the lists are not the last kernel's."""
     if limit is not None:
@@ -99,7 +42,7 @@ def _fp4_product(
     if tile < 0:
         chain.follow()
         return
-    expert, pair, live = read_tile(counts, members, tile, tokens, ROWS)
+    expert, pair, live = read_tile(counts, members, tile, tokens, tl.arange(0, ROWS))
     first = tl.program_id(1) * (RUN * COLUMNS)
     start = expert.to(tl.int64) * (STEPS * WIDTH) + first
     units, scales = units + start * GROUP, scales + start
@@ -115,26 +58,10 @@ def _fp4_product(
         for group in tl.static_range(GROUPS):
             total = tl.dot(groups[group], tl.load(x + (step * GROUPS + group) * GROUP, live[None, :], 0.0), total)
         if RUN > 1 and step == STEPS - 1:
-            _store(out, total, pair, live, first + done, limit, WIDTH)
+            store_result(out, total, pair, live, first + done + column, limit, WIDTH)
             total = tl.zeros([COLUMNS, ROWS], tl.float32)
     if RUN == 1:
-        _store(out, total, pair, live, first, limit, WIDTH)
-
-
-@triton.jit
-def _store(
-    out: tl.tensor, total: tl.tensor, pair: tl.tensor, live: tl.tensor, first: tl.tensor, limit: float,
-    WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    COLUMNS: tl.constexpr = total.shape[0]
-    total *= 2.0**HEADROOM
-    at = pair.to(tl.int64)[None, :] * WIDTH + first
-    if limit is None:
-        tl.store(out + at + tl.arange(0, COLUMNS)[:, None], total, live[None, :])
-    else:
-        gate, up = total.reshape(COLUMNS // (2 * TOGETHER), 2, TOGETHER, pair.shape[0]).permute(0, 2, 3, 1).split()
-        hidden = swiglu(gate, up, limit).reshape(COLUMNS // 2, pair.shape[0])
-        tl.store(out + at // 2 + tl.arange(0, COLUMNS // 2)[:, None], hidden, live[None, :])
+        store_result(out, total, pair, live, first + column, limit, WIDTH)
 
 
 def product(x: torch.Tensor, weight: Weight, lists: Lists, limit: float | None) -> torch.Tensor:
@@ -145,9 +72,12 @@ def product(x: torch.Tensor, weight: Weight, lists: Lists, limit: float | None) 
     column_tiles = width // tiling.columns
     run = max(run for run in range(1, triton.cdiv(tiling.steps, steps) + 1) if column_tiles % run == 0)
     out = x.new_empty(lists.places.numel(), width if limit is None else width // 2)
-    _fp4_product[1, column_tiles // run, len(lists.tiles)](
+    kernel, stages = _fp4_product, tiling.stages
+    if lists.tile == FEW_ROWS:
+        kernel, stages = few_rows.fp4_few_rows, math.gcd(stages, steps)
+    kernel[1, column_tiles // run, len(lists.tiles)](
         x, weight.values.view(torch.int16), weight.scales.flatten().view(torch.int32), out, lists.counts,
-        lists.members, lists.tiles, *lists.places.shape, limit, width, steps, lists.tile, tiling.columns, run,
-        tiling.stages, launch_pdl=chain.overlaps(x.device),
+        lists.members, lists.tiles, *lists.places.shape, limit, width, steps, tiling.columns, run, stages,
+        num_warps=tiling.warps, maxnreg=tiling.registers, launch_pdl=chain.overlaps(x.device),
     )  # fmt: skip
     return out

@@ -29,7 +29,7 @@ SCORED, SUMMED = (gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, n.
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 LAST = gl.constexpr(16)  # latent values of each query for which the scorer has no registers
-LATE = False
+LATE = 0
 
 
 @gluon.jit
@@ -63,7 +63,7 @@ def _add_piece(scores: gl.base_value, queries: gl.tensor, half: Shared) -> gl.ba
 @gluon.jit
 def _score(
     q: gl.tensor, positions: gl.tensor, q_last: Shared, q_rope: Shared, ring: gl.tuple, turns: gl.tensor,
-    scale: gl.tensor, BLOCKS: gl.constexpr, TILES: gl.constexpr,
+    scale: gl.tensor, BLOCKS: gl.constexpr, TILES: gl.constexpr, SIGNAL: gl.constexpr,
 ) -> None:  # fmt: skip
     latents, ropes, decays, fetched, scored, _ = ring
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORED, 2)
@@ -86,9 +86,15 @@ def _score(
             scores = hopper.warpgroup_mma(in_loop(q_rope, turn), keys, scores, use_acc=False, is_async=True)
             keys = latents.index(2 * stage + 1).slice(HALF - LAST, LAST, 1).permute((1, 0))
             scores = hopper.warpgroup_mma(in_loop(q_last, turn), keys, scores, is_async=True)
-            scores = hopper.warpgroup_mma(pieces[0], latents.index(2 * stage).permute((1, 0)), scores, is_async=True)
-            for piece in gl.static_range(1, 5):
-                scores = _add_piece(scores, pieces[piece], latents.index(2 * stage + 1))
+            for piece in gl.static_range(5):
+                if piece == 0:
+                    scores = hopper.warpgroup_mma(
+                        pieces[0], latents.index(2 * stage).permute((1, 0)), scores, is_async=True
+                    )
+                else:
+                    scores = _add_piece(scores, pieces[piece], latents.index(2 * stage + 1))
+                if piece == SIGNAL:
+                    mbarrier.arrive(scored.index((turn + STAGES - 1) % STAGES), pred=turn > first)
             if turn == first + TILES - 2 and turn + 2 < turns:
                 head = gl.arange(0, HEADS, gl.BlockedLayout([1], [32], [4], [0]))
                 chain.prefetch_bulk(own + (gl.num_programs(0) * HEADS + head) * WIDTH, head * 0 + 2 * WIDTH)
@@ -109,7 +115,7 @@ def _score(
             decays.index(stage).store(decay)
             hopper.fence_async_shared()
             gl.thread_barrier()
-            mbarrier.arrive(scored.index(stage))
+        mbarrier.arrive(scored.index((first + TILES - 1) % STAGES))
 
 
 @gluon.jit
@@ -141,26 +147,23 @@ def _fetch(keys: gl.tensor, rows: gl.tuple, ring: gl.tuple, turn: gl.tensor, SID
 @gluon.jit
 def _sum(
     keys: gl.tensor, positions: gl.tensor, out: gl.tensor, ring: gl.tuple, turns: gl.tensor, BLOCKS: gl.constexpr,
-    TILES: gl.constexpr, SIDE: gl.constexpr, LATE: gl.constexpr,
+    TILES: gl.constexpr, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     latents, ropes, decays, _, scored, summed = ring
-    AHEAD: gl.constexpr = STAGES - LATE
-    for early in range(min(AHEAD, turns)):
+    for early in range(min(STAGES, turns)):
         _fetch(keys, _load_rows(_listed(positions, early, BLOCKS, TILES), early >= 0, SIDE), ring, early, SIDE)
     for first in range(0, turns, TILES):
         sums = gl.zeros([HEADS, HALF], gl.float32, SUMMED)
         for turn in range(first, first + TILES):
-            stage, later = turn % STAGES, turn + AHEAD
+            stage, later = turn % STAGES, turn + STAGES
             rows = _load_rows(_listed(positions, later, BLOCKS, TILES), later < turns, SIDE)
             _await(scored, turn)
             sums *= decays.index(stage).load(gl.SliceLayout(1, SUMMED))[:, None]
             pending = hopper.warpgroup_mma(ropes.index(stage), latents.index(2 * stage + SIDE), sums, is_async=True)
-            if LATE and later < turns:
-                _fetch(keys, rows, ring, later, SIDE)
             sums = hopper.warpgroup_mma_wait(0, deps=[pending])
             gl.thread_barrier()
             mbarrier.arrive(summed.index(stage))
-            if not LATE and later < turns:
+            if later < turns:
                 _fetch(keys, rows, ring, later, SIDE)
         head, column = gl.arange(0, HEADS, gl.SliceLayout(1, SUMMED)), gl.arange(0, HALF, gl.SliceLayout(0, SUMMED))
         own = out + _task(first, TILES).to(gl.int64) * (HEADS * LATENT) + SIDE * HALF
@@ -188,9 +191,9 @@ def _attend_broadly(
     turns = gl.cdiv(tasks - gl.program_id(0), gl.num_programs(0)) * TILES
     gl.warp_specialize(
         [
-            (_score, (q, positions, q_last, q_rope, ring, turns, scale, BLOCKS, TILES)),
-            (_sum, (keys, positions, out, ring, turns, BLOCKS, TILES, 0, LATE)),
-            (_sum, (keys, positions, out, ring, turns, BLOCKS, TILES, 1, LATE)),
+            (_score, (q, positions, q_last, q_rope, ring, turns, scale, BLOCKS, TILES, LATE)),
+            (_sum, (keys, positions, out, ring, turns, BLOCKS, TILES, 0)),
+            (_sum, (keys, positions, out, ring, turns, BLOCKS, TILES, 1)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[160, 160],

@@ -21,7 +21,7 @@ COPIES = ("embed_tokens.", "shared_head.head.")  # of the model's own, which a c
 def mtp_tensors(config: DecoderConfig, block: BlockSpec, groups: Groups) -> Entries:
     hidden = config.hidden_size
     own = [(f"{norm}.weight", Entry((hidden,))) for norm in ("enorm", "hnorm", "shared_head.norm")]
-    own.append(("eh_proj.weight", Entry((hidden, 2 * hidden))))
+    own.append(("eh_proj.weight", Entry((hidden, 2 * hidden), dim=1, parts=(groups.tensor.share(2 * hidden),))))
     return under(block_name(config.num_hidden_layers), [*own, *block.tensors(config, groups)])
 
 
@@ -59,11 +59,14 @@ class MtpLayer:
         self.block.attention.write(self.block.attention_input(residual, residual), self._view(cache), batch)
 
     def _joined(self, tokens: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        dense = self.ctx.dense
+        """A rank multiplies its share of the inputs. The whole matrix would be more to read than the block."""
+        dense, group = self.ctx.dense, self.ctx.groups.tensor
         embedded = dense.rms_norm(self.vocabulary.embed(tokens), self.token_norm, self.eps)
         previous = dense.rms_norm(hidden, self.state_norm, self.eps)
         # The embedding comes first in the checkpoints, though last in the paper.
-        return dense.linear(Activations(torch.cat((embedded.values, previous.values), 1)), self.join)
+        both = torch.cat((embedded.values, previous.values), 1)
+        own = group.share(both.shape[1])
+        return group.all_reduce(dense.linear(Activations(both[:, own.start : own.stop]), self.join))
 
     def _view(self, cache: PagedCache) -> LayerCache:
         return layer_cache(cache, self.ctx.spec.layout, self.index, self.block.attention.indexed)

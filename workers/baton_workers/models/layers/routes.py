@@ -9,6 +9,7 @@ from baton_kernels.indexer.chunks import pack
 from baton_kernels.spec import AttentionSpec
 
 Way = Literal["decode", "ragged", "prefill"]
+FEWEST_CUT_OFF = 1024  # tokens, which repay the launches of a route of their own
 
 
 class Route(NamedTuple):
@@ -40,8 +41,21 @@ def split(batch: Batch, spec: AttentionSpec) -> list[Route]:
     return routes
 
 
+def _cut_where_dense_ends(spans: tuple[Span, ...], spec: AttentionSpec) -> Iterator[Span]:
+    """The start of a long prompt attends to everything, which the dense way does several times as fast."""
+    for span in spans:
+        sparse = span.context - spec.dense_context
+        if sparse > 0 and span.count - sparse >= FEWEST_CUT_OFF:
+            yield Span(span.sequence, span.count - sparse, spec.dense_context)
+            yield Span(span.sequence, sparse, span.context)
+        else:
+            yield span
+
+
 def _runs(spans: tuple[Span, ...], spec: AttentionSpec) -> Iterator[tuple[Way, list[Span]]]:
-    for short, neighbours in groupby(spans, lambda span: span.context <= spec.dense_context):
+    for short, neighbours in groupby(
+        _cut_where_dense_ends(spans, spec), lambda span: span.context <= spec.dense_context
+    ):
         run = list(neighbours)
         if short:
             for chunk in pack([span.context for span in run], spec.dense_keys):

@@ -35,7 +35,7 @@ def indexer_tensors(config: Config) -> Entries:
 
 
 class Compressor:
-    """Its two products are among its layer's `Projections`, by the names of their `matrices`."""
+    """Its two products lie side by side among its layer's `Projections`, by the names of their `matrices`."""
 
     def __init__(self, ctx: Context, weights: Weights, owner: str, pools: Compressed, layer: int) -> None:
         self.pools, self.layer = pools, layer
@@ -46,8 +46,9 @@ class Compressor:
 
     def __call__(self, products: dict[str, torch.Tensor], cache: PagedCache) -> Compression:
         entries, state = (rows.of_layer(cache, self.layer) for rows in self.pools)
-        values, gates = (products[name] for name in self.matrices)
-        return Compression(self.weights, values, gates, state, entries)
+        values = products[self.matrices[0]]
+        with_gates = values.as_strided((*values.shape[:2], 2 * values.shape[2]), values.stride())
+        return Compression(self.weights, with_gates, state, entries)
 
 
 def among_entries(batch: Batch) -> Batch:
