@@ -1,7 +1,8 @@
 """One pool's reference-counted pages, and the index that finds full ones by their content."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 
 from baton_workers.cache.pools import NO_PAGE
 
@@ -34,6 +35,9 @@ class Allocator:
 
     def find(self, key: PageKey) -> int:
         return self._page_of.get(key, NO_PAGE)
+
+    def find_all(self, keys: Iterable[PageKey]) -> list[int]:
+        return list(map(self._page_of.get, keys, repeat(NO_PAGE)))
 
     def cost(self, found: Sequence[int], count: int) -> int:
         """By how much `acquire` would lower `available`."""

@@ -127,8 +127,11 @@ class Ledger:
         if (owner, hold) in self.holds:
             self._let_go(self._pop((owner, hold)))
 
-    def transfer(self, name: HoldName, new_name: HoldName) -> None:
-        self.holds[new_name] = self._pop(name)
+    def deliver_copy(self, name: HoldName, new_name: HoldName, keys: list[str]) -> None:
+        """Hand over a copy that is complete. Its blocks, which `keys` name, have been in the index since it began."""
+        held = self.holds[new_name] = self._pop(name)
+        held.keys = keys
+        self.host.offer(keys)
 
     def drop(self, owner: str) -> None:
         self._line.drop(owner)

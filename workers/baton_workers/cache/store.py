@@ -57,7 +57,7 @@ class PageStore:
         demands = []
         for pool, allocator, wanted in zip(self.pools, self.allocators, places, strict=True):
             page_keys = list(self._page_keys(pool, keys, wanted))
-            demands.append(Demand(wanted, page_keys, list(map(allocator.find, page_keys))))
+            demands.append(Demand(wanted, page_keys, allocator.find_all(page_keys)))
         return demands
 
     def page_keys(self, pool: int, keys: Sequence[str], first_block: int) -> Iterator[PageKey]:
@@ -165,8 +165,10 @@ class PageStore:
     def _page_keys(self, pool: Pool, keys: Sequence[str], places: range) -> Iterator[PageKey]:
         """Of the leading `places`, as far as `keys` reach."""
         pages_a_block = self.block_tokens // pool.page_tokens
-        for place in range(places.start, min(places.stop, len(keys) * pages_a_block)):
-            yield keys[place // pages_a_block], place
+        reached = range(places.start, min(places.stop, len(keys) * pages_a_block))
+        if pages_a_block == 1:  # a handoff waits for thousands of these
+            return zip(keys[reached.start : reached.stop], reached, strict=True)
+        return ((keys[place // pages_a_block], place) for place in reached)
 
 
 def _without_gaps(pages: list[int]) -> list[int]:

@@ -47,8 +47,7 @@ class Puller:
             pages = ledger.holds[PULLER, hold].pages
             for awaited in {fill, *ledger.fills.wait((PULLER, hold), pages)}:
                 await asyncio.wrap_future(awaited.ended)
-            ledger.publish(PULLER, hold, original.keys)
-            ledger.transfer((PULLER, hold), (owner, owners_hold))
+            ledger.deliver_copy((PULLER, hold), (owner, owners_hold), original.keys)
             return pages
         finally:
             ledger.release(PULLER, hold)
