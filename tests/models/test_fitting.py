@@ -43,6 +43,13 @@ def test_v32_on_eight_h200s_has_the_tokens_that_its_arithmetic_gives(plan):
     assert (settings.model, settings.workers, settings.max_model_len) == ("org/v32", [("both", 8, 1)], 128_000)
 
 
+def test_v32_on_sixteen_h100s_is_one_worker_on_two_hosts(plan):
+    row = plan(V32, "org/v32 --gpu h100 --gpus 16").splitlines()[-1]
+    words = shlex.split(row.partition("baton worker")[2].replace("NODE", "1"))
+    settings = flags.parse(WorkerSettings, [*words, "--cluster-secret=x"])
+    assert (settings.tensor_parallel_size, settings.data_parallel_size, settings.nnodes) == (8, 2, 2)
+
+
 def test_every_layout_of_a_small_model_uses_all_the_gpus(plan):
     rows = plan(SMALL, "org/small --gpu a100 --gpus 4").splitlines()[1:]
     workers = [flags.parse(ServeSettings, shlex.split(row.partition("baton serve")[2])).workers for row in rows]
@@ -62,6 +69,7 @@ def test_every_layout_of_a_small_model_uses_all_the_gpus(plan):
         (V32, "org/v32 --gpu h200 --gpus 2", "it fits with --tensor-parallel-size 8"),
         (V32, "org/v32 --gpu h100 --gpus 8", "it fits on two hosts"),
         (BF16, "org/big --gpu l40s --gpus 8", "nor does it fit 16 such GPUs"),
+        (V32, "org/v32 --gpu h100 --gpus 12", "each has 8 GPUs"),
         (V32, "org/v32 --gpu a100 --gpus 8", "use a bfloat16 checkpoint"),
         (SMALL, "org/small --gpu a100 --kv-cache-dtype fp8", "leave out --kv-cache-dtype"),
         (SMALL, "org/small --gpu h200 --max-model-len 10m", "more than the model's"),

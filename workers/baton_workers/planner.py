@@ -17,6 +17,7 @@ from baton_workers.models.loading import checkpoint
 from baton_workers.runner import fitting, sizing
 from baton_workers.runner.devices import FP8_CAPABILITY, choose_placement, require_fp8
 
+HOST_GPUS = max(fitting.RANKS)
 HERE = {"model", "gpu", "gpus", "tensor_parallel_size", "data_parallel_size"}  # the flags that are not passed on
 
 
@@ -42,9 +43,23 @@ class Layout(NamedTuple):
     caches: int
     flags: str
     members: int = 1
+    command: str = "serve"
 
 
-def layouts(gpus: int, has_experts: bool) -> Iterator[Layout]:
+def layouts(gpus: int, has_experts: bool) -> list[Layout]:
+    hosts, spare = divmod(gpus, HOST_GPUS)
+    if gpus <= HOST_GPUS:
+        return list(_on_one_host(gpus, has_experts))
+    if spare or not has_experts:
+        raise StartupError(f"--gpus {gpus}: only a model with experts spans hosts, and each has {HOST_GPUS} GPUs")
+    meeting = f"--nnodes {hosts} --node-rank NODE --master-addr HOST_0"
+    return [
+        Layout(f"on {hosts} hosts", ranks, 1, gpus // ranks, f"-dp {gpus // ranks} {meeting}", gpus // ranks, "worker")
+        for ranks in fitting.RANKS
+    ]
+
+
+def _on_one_host(gpus: int, has_experts: bool) -> Iterator[Layout]:
     for ranks in (count for count in fitting.RANKS if count <= gpus):
         groups = gpus // ranks
         if groups > 1:
@@ -90,7 +105,7 @@ def report(settings: PlanSettings) -> str:
         except StartupError as error:
             refusal = error
             continue
-        command = shlex.join(["baton", "serve", model, "-tp", str(layout.ranks), *more])
+        command = shlex.join(["baton", layout.command, model, "-tp", str(layout.ranks), *more])
         rows.append(f"{layout.name:<18} {layout.caches:>2} x {tokens:<11,} {command} {layout.flags}")
     if not rows:
         advice = fitting.what_would_fit(worker, checkpoint.read_json(config_path(path)), placement, memory)

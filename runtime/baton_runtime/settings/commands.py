@@ -57,7 +57,7 @@ class PlanSettings(ModelSettings):
     gpu: Annotated[
         Literal["a100", "l40s", "h100", "h20", "h200", "b200"], BeforeValidator(lambda given: str(given).lower())
     ] = Field(description="the kind of card; a100 and h100 are those of 80 GB")
-    gpus: int = Field(default=1, ge=1, le=8, description="how many the host has")
+    gpus: int = Field(default=1, ge=1, le=64, description="how many: up to 8 on one host, or 8 on each of several")
 
 
 class ServeSettings(UnneededSettings, TelemetrySettings, GatewaySettings, PoolSettings, ModelSettings):

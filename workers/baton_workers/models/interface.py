@@ -121,9 +121,6 @@ class Family(Protocol):
     def weight_bytes(self, placement: Placement) -> int:
         """What the fullest rank holds once it has loaded."""
 
-    def shared_bytes(self, placement: Placement) -> int:
-        """The part of that which all the workers of a cache hold together."""
-
     def step_bytes(self, placement: Placement, limits: Limits) -> int:
         """An upper bound on the memory of one step, the workspace included."""
 

@@ -11,6 +11,7 @@ from baton_runtime.errors import StartupError
 from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.models.families import family_of
 from baton_workers.models.interface import Family, Placement
+from baton_workers.models.loading.manifest import shared_bytes
 from baton_workers.parallel.groups import Groups
 from baton_workers.runner import sizing
 
@@ -23,13 +24,14 @@ def limits(settings: WorkerSettings, sizes: sizing.Sizes) -> Limits:
 
 
 def costs(settings: WorkerSettings, family: Family, placement: Placement) -> sizing.Costs:
+    fullest = placement.on_fullest_rank()
     return sizing.Costs(
         vocabulary=family.vocab_size,
         max_positions=family.max_positions,
         weights=family.weight_bytes(placement),
         pools=family.pools(placement),
         step=lambda sizes: family.step_bytes(placement, limits(settings, sizes)),
-        shared_weights=family.shared_bytes(placement),
+        shared_weights=shared_bytes(family.manifest(fullest.groups).values(), fullest, family.has_fp8_weights),
     )
 
 

@@ -12,7 +12,7 @@ from baton_workers.models.layers.v4.config import HEAVY, SPARSE, Config
 from baton_workers.models.layers.v4.context import Context
 from baton_workers.models.layers.v4.decoder import Decoder, decoder_tensors
 from baton_workers.models.layers.v4.pools import Pools
-from baton_workers.models.loading.manifest import Entry, ExpertShare, require_whole_blocks, shared_bytes
+from baton_workers.models.loading.manifest import Entry, ExpertShare, require_whole_blocks, held_bytes
 from baton_workers.models.loading.weights import Naming, open_weights
 from baton_workers.parallel.groups import Groups
 
@@ -48,12 +48,8 @@ class DeepseekV4:
 
     def weight_bytes(self, placement: Placement) -> int:
         placement = placement.on_fullest_rank()
-        total = sum(entry.held_bytes(placement, self.config.fp8) for entry in self.manifest(placement.groups).values())
+        total = held_bytes(self.manifest(placement.groups).values(), placement, self.config.fp8)
         return total + sum(self.max_positions * rope.dim * 4 for rope in self.ropes)  # the tables of angles
-
-    def shared_bytes(self, placement: Placement) -> int:
-        placement = placement.on_fullest_rank()
-        return shared_bytes(self.manifest(placement.groups).values(), placement, self.config.fp8)
 
     def step_bytes(self, placement: Placement, limits: Limits) -> int:
         indexer_scores = min(limits.logits_bytes, 4 * limits.tokens * (limits.context // SPARSE))

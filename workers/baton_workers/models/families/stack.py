@@ -15,7 +15,7 @@ from baton_workers.models.layers.attention import attention_token_bytes, ragged_
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context, attention_dtype
 from baton_workers.models.layers.decoder import BlockSpec, Decoder, block_name, decoder_tensors
-from baton_workers.models.loading.manifest import EMBEDDING, Entry, require_whole_blocks, shared_bytes
+from baton_workers.models.loading.manifest import EMBEDDING, Entry, require_whole_blocks, held_bytes
 from baton_workers.models.loading.weights import Naming, Weights, open_weights
 from baton_workers.parallel.groups import Groups
 
@@ -58,16 +58,12 @@ class Stack(ABC):
     def weight_bytes(self, placement: Placement) -> int:
         placement = placement.on_fullest_rank()
         entries = self.manifest(placement.groups)
-        total = sum(entry.held_bytes(placement, self.config.fp8) for entry in entries.values())
+        total = held_bytes(entries.values(), placement, self.config.fp8)
         total += sum(block.attention.derived_bytes(placement) for block in self.blocks)
         total += self.max_positions * self.attention.rope.dim * 4  # the table of angles
         if placement.device.type == "cpu" and self.config.tie_word_embeddings:
             total += entries[EMBEDDING].held_values * 2  # the head's copy in float16
         return total
-
-    def shared_bytes(self, placement: Placement) -> int:
-        placement = placement.on_fullest_rank()
-        return shared_bytes(self.manifest(placement.groups).values(), placement, self.config.fp8)
 
     def step_bytes(self, placement: Placement, limits: Limits) -> int:
         workspace = min(limits.logits_bytes, 4 * limits.tokens * limits.context)  # the indexer's scores

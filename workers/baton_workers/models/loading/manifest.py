@@ -1,6 +1,7 @@
 """The words in which layers list their tensors: the published name, the shape, and the part that a rank holds."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
@@ -49,9 +50,13 @@ class Entry(NamedTuple):
 Entries = Iterator[tuple[str, Entry]]
 
 
+def held_bytes(entries: Iterable[Entry], placement: Placement, fp8: bool) -> int:
+    return sum(count * entry.held_bytes(placement, fp8) for entry, count in Counter(entries).items())
+
+
 def shared_bytes(entries: Iterable[Entry], placement: Placement, fp8: bool) -> int:
-    """On a CPU only the experts count, since each worker repacks most other weights for itself."""
-    return sum(entry.held_bytes(placement, fp8) for entry in entries if entry.routed or placement.device.type != "cpu")
+    """What all the workers of a cache hold together. On a CPU each repacks most weights but the experts for itself."""
+    return held_bytes((entry for entry in entries if entry.routed or placement.device.type != "cpu"), placement, fp8)
 
 
 def blocks(size: int) -> int:
