@@ -27,7 +27,6 @@ MOST_DIM = 512
 MOST_SPLITS = 16
 HEAD_BLOCK = 16
 TILE_ROWS = 64  # of one byte a value
-STAGES, BLOCKS_EACH = 2, 1
 
 
 def _parts(product: torch.Tensor) -> Parts:
@@ -103,14 +102,12 @@ class TritonCompressed:
         top_k = 0 if chosen is None else chosen.shape[1]
         tiles = triton.cdiv(window.tokens, tile) + triton.cdiv(top_k or (ratio and batch.max_context // ratio), tile)
         head_blocks = triton.cdiv(heads, block)
-        splits = max(1, min(BLOCKS_EACH * self._processors // (tokens * head_blocks), tiles, MOST_SPLITS))
+        splits = max(1, min(self._processors // (tokens * head_blocks), tiles, MOST_SPLITS))
         partials = q.new_empty((tokens, heads, splits, dim), dtype=q.dtype if splits == 1 else torch.float32)
         logs = q.new_empty((tokens, heads, splits), dtype=torch.float32)
         paged = Paged.of(window.rows)
         chunks = triton.cdiv(dim - paged.ROPE.value, SCALE_GROUP) + triton.cdiv(paged.ROPE.value, SCALE_GROUP)
-        kernel, sizes = (
-            (hopper.attend, (block, STAGES)) if self._is_tuned else (attention.attend, (chunks, block, tile))
-        )
+        kernel, sizes = (hopper.attend, (block,)) if self._is_tuned else (attention.attend, (chunks, block, tile))
         kernel[tokens, splits, head_blocks](
             q, paged, Paged.of(entries.rows) if entries else None, chosen, batch.positions, batch.sequences, partials,
             logs, heads, window.tokens, ratio, top_k, *sizes, launch_pdl=self._overlaps,

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from baton_kernels import chain, ptx
 from baton_kernels.attention.hopper import softmax, tile
-from baton_kernels.attention.hopper.tile import HALVES, TILE, Shared
+from baton_kernels.attention.hopper.tile import HALVES, STAGES, TILE, Shared
 from baton_kernels.compressed.attention import LOG2_E, begin, list_rows, locate_rows
 from baton_kernels.compressed.paged import SCALE_GROUP, Paged
 
@@ -79,7 +79,7 @@ def _start_sums(sums: gl.tuple, pairs: gl.tuple, turned: gl.tensor, weights: Sha
 def attend(
     q: gl.tensor, window: Paged, entries: Paged, chosen: gl.tensor, positions: gl.tensor, sequences: gl.tensor,
     partials: gl.tensor, logs: gl.tensor, HEADS: gl.constexpr, WINDOW: gl.constexpr, RATIO: gl.constexpr,
-    TOP_K: gl.constexpr, BLOCK: gl.constexpr, STAGES: gl.constexpr,
+    TOP_K: gl.constexpr, BLOCK: gl.constexpr,
 ) -> None:  # fmt: skip
     SCORED: gl.constexpr = tile.score_layout(BLOCK, 4)
     SUMMED: gl.constexpr = tile.sum_layout(BLOCK, 4)

@@ -84,11 +84,6 @@ class TritonDense:
             rowwise.prepare(self.linear_parts(x, [gate_up])[0], hidden, gated=True, limit=self._limit)
         return self._whole(hidden, down, dtype)
 
-    def finish_mlp(self, parts: torch.Tensor, down: Weight, like: torch.Tensor) -> torch.Tensor:
-        return self._whole(
-            rowwise.prepare(parts, _rows_for(down, len(like), like), True, self._limit), down, like.dtype
-        )
-
     def rms_norm(
         self, x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None
     ) -> Activations:

@@ -3,6 +3,8 @@
 A row of a result is a pair of a token and an expert. Those of another rank's experts are left as they were.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -18,6 +20,7 @@ COLUMNS = 64
 STAGES = 5
 # The card is not full while the last blocks end. Splitting the depth shortens them, unless there are many anyway.
 UP_PARTS, ENOUGH_BLOCKS = 4, 12  # at most, and for each multiprocessor
+ONE_WAVE = 2  # blocks for each multiprocessor. With no more than these, all start and end together
 # A depth of so few steps never fills a pipeline, so a block takes a run of tiles.
 SHALLOW_STEPS, SHALLOW_STAGES, LONGEST_RUN, SHALLOW_BLOCKS = 4, 3, 8, 2
 AHEAD_VALUES = 32768  # of a block's weights. What all blocks ask for in advance must stay in L2 until they read it
@@ -111,7 +114,8 @@ def up(x: Rows, weight: Weight, lists: Lists, multiprocessors: int) -> torch.Ten
     """float32 [parts, pairs, width] from each token's row."""
     width = weight.values.shape[1]
     column_tiles = triton.cdiv(width, COLUMNS)
-    wanted = triton.cdiv(ENOUGH_BLOCKS * multiprocessors, lists.expected_tiles * column_tiles)
+    each = lists.expected_tiles * column_tiles / multiprocessors
+    wanted = round(ONE_WAVE / each) if each <= ONE_WAVE else math.ceil(ENOUGH_BLOCKS / each)
     cut = cut_depth(weight, min(wanted, UP_PARTS) if lists.tile == FEW_ROWS else 1)
     out = x.values.new_empty(cut.parts, lists.places.numel(), width, dtype=torch.float32)
     _launch(x, weight, out, lists, cut.span, down=False)

@@ -13,6 +13,7 @@ from baton_kernels.dense.narrow_experts import find_tile, read_tile
 from baton_kernels.mixture.packed import GROUP, GROUPS, store_result, widen
 
 ROWS = gl.constexpr(8)
+REGISTERS = 128  # so that the warps of a usual decode step are all on the card at once
 
 
 @gluon.constexpr_function

@@ -20,13 +20,12 @@ class Tiling(NamedTuple):
     stages: int
     steps: int  # a block takes a run of tiles, if they are shallower than this
     warps: int = 4
-    registers: int | None = None
 
 
 ROWS = tl.constexpr(64)
 FEW_ROWS, MANY_ROWS = few_rows.ROWS.value, ROWS.value  # of a tile
-UP = {FEW_ROWS: Tiling(128, 2, 1, 4, 128), MANY_ROWS: Tiling(128, 3, 1)}
-DOWN = {FEW_ROWS: Tiling(128, 2, 16, 4, 128), MANY_ROWS: Tiling(128, 3, 8)}
+UP = {FEW_ROWS: Tiling(32, 2, 1, 1), MANY_ROWS: Tiling(128, 3, 1)}
+DOWN = {FEW_ROWS: Tiling(128, 2, 4), MANY_ROWS: Tiling(128, 3, 8)}
 
 
 @triton.jit(do_not_specialize=["tokens", "copies"])
@@ -72,12 +71,12 @@ def product(x: torch.Tensor, weight: Weight, lists: Lists, limit: float | None) 
     column_tiles = width // tiling.columns
     run = max(run for run in range(1, triton.cdiv(tiling.steps, steps) + 1) if column_tiles % run == 0)
     out = x.new_empty(lists.places.numel(), width if limit is None else width // 2)
-    kernel, stages = _fp4_product, tiling.stages
+    kernel, stages, registers = _fp4_product, tiling.stages, None
     if lists.tile == FEW_ROWS:
-        kernel, stages = few_rows.fp4_few_rows, math.gcd(stages, steps)
+        kernel, stages, registers = few_rows.fp4_few_rows, math.gcd(stages, steps), few_rows.REGISTERS
     kernel[1, column_tiles // run, len(lists.tiles)](
         x, weight.values.view(torch.int16), weight.scales.flatten().view(torch.int32), out, lists.counts,
         lists.members, lists.tiles, *lists.places.shape, limit, width, steps, tiling.columns, run, stages,
-        num_warps=tiling.warps, maxnreg=tiling.registers, launch_pdl=chain.overlaps(x.device),
+        num_warps=tiling.warps, maxnreg=registers, launch_pdl=chain.overlaps(x.device),
     )  # fmt: skip
     return out

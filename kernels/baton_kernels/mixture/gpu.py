@@ -15,7 +15,6 @@ from baton_kernels.parts import describe, load_sum
 from baton_kernels.spec import UnsupportedError
 
 MANY_FROM = 8  # rows an expert, on average, beyond which fp4 tiles have many
-MOST_TOGETHER = 0
 MOST_BESIDE = 64  # tokens for which the shared expert runs beside the router, since neither fills the card
 
 
@@ -85,21 +84,12 @@ class TritonMixture:
         self, x: Activations, tokens: torch.Tensor, positions: torch.Tensor, gate: Gate, experts: Experts,
         shared: Mlp | None,
     ) -> torch.Tensor:  # fmt: skip
-        main, addend = torch.cuda.current_stream(), None
+        main = torch.cuda.current_stream()
         beside = self._beside if shared and len(tokens) <= MOST_BESIDE else main
-        if shared and len(tokens) <= MOST_TOGETHER and shared.gate_up.scales is not None:
-            gate_up, logits = self._dense.linear_parts(x, [shared.gate_up, Weight(gate.matrix)])
-            choices = self._choose(logits, x.values.dtype, tokens, positions, gate, experts)
-            beside.wait_stream(main)
-            with torch.cuda.stream(beside):
-                addend = self._dense.finish_mlp(gate_up, shared.down, x.values)
-        else:
-            beside.wait_stream(main)
-            with torch.cuda.stream(beside):
-                addend = self.mlp(x, shared) if shared else None
-            choices = self._choose(
-                self._dense.router_logits(x, gate.matrix), x.values.dtype, tokens, positions, gate, experts
-            )
+        beside.wait_stream(main)
+        with torch.cuda.stream(beside):
+            addend = self.mlp(x, shared) if shared else None
+        choices = self.route(x, tokens, positions, gate, experts)
         if _is_fp4(experts.down):
             hidden = fp4.product(x.values, experts.gate_up, choices.plan, self._limit)
             results = fp4.product(hidden, experts.down, choices.plan, limit=None)
@@ -111,18 +101,12 @@ class TritonMixture:
     def route(
         self, x: Activations, tokens: torch.Tensor, positions: torch.Tensor, gate: Gate, experts: Experts
     ) -> Choices:
-        return self._choose(self._dense.router_logits(x, gate.matrix), x.values.dtype, tokens, positions, gate, experts)
-
-    def _choose(
-        self, logits: torch.Tensor, dtype: torch.dtype, tokens: torch.Tensor, positions: torch.Tensor, gate: Gate,
-        experts: Experts,
-    ) -> Choices:  # fmt: skip
-        total = len(gate.matrix)
+        logits, total = self._dense.router_logits(x, gate.matrix), len(gate.matrix)
         rows_each = len(tokens) * gate.top_k / total
         if _is_fp4(experts.down):
             tile = fp4.MANY_ROWS if rows_each > MANY_FROM else fp4.FEW_ROWS
         else:
-            tile = self._dense.expert_tile(rows_each, experts, dtype)
+            tile = self._dense.expert_tile(rows_each, experts, x.values.dtype)
         choices, targets = routing.empty_choices(len(tokens), gate.top_k, total, experts, self._counts, tile)
         _route_by_gate[(len(tokens),)](
             *describe(logits), gate.bias, gate.table, tokens, positions, *targets, float(gate.scale), total,

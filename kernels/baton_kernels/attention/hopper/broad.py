@@ -29,7 +29,7 @@ SCORED, SUMMED = (gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, n.
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 LAST = gl.constexpr(16)  # latent values of each query for which the scorer has no registers
-LATE = 0
+PIECES = gl.constexpr(5)
 
 
 @gluon.jit
@@ -55,51 +55,60 @@ def _load_queries(q: gl.tensor, COLUMNS: gl.constexpr, layout: gl.constexpr) -> 
 
 
 @gluon.jit
-def _add_piece(scores: gl.base_value, queries: gl.tensor, half: Shared) -> gl.base_value:
-    keys = half.slice(HALF - 2 * queries.shape[1], queries.shape[1], 1)
-    return hopper.warpgroup_mma(queries, keys.permute((1, 0)), scores, is_async=True)
+def _take_queries(q: gl.tensor, q_last: Shared, q_rope: Shared) -> gl.tuple:
+    """The latent values but the last, in pieces that are each half as wide as the one before."""
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORED, 2)
+    pieces: gl.tuple = ()
+    for piece in gl.static_range(PIECES):
+        pieces += (_load_queries(q + (LATENT - (LATENT >> piece)), HALF >> piece, OPERAND),)
+    q_last.store(_load_queries(q + (LATENT - LAST), LAST, OPERAND))
+    q_rope.store(_load_queries(q + LATENT, ROPE, COPY))
+    hopper.fence_async_shared()
+    return pieces
+
+
+@gluon.jit
+def _start_scores(
+    pieces: gl.tuple, q_last: Shared, q_rope: Shared, left: Shared, right: Shared, rope: Shared
+) -> gl.base_value:
+    zeros = gl.zeros([HEADS, TILE], gl.float32, SCORED)
+    scores = hopper.warpgroup_mma(q_rope, rope.permute((1, 0)), zeros, use_acc=False, is_async=True)
+    scores = hopper.warpgroup_mma(q_last, right.slice(HALF - LAST, LAST, 1).permute((1, 0)), scores, is_async=True)
+    scores = hopper.warpgroup_mma(pieces[0], left.permute((1, 0)), scores, is_async=True)
+    for piece in gl.static_range(1, PIECES):
+        keys = right.slice(HALF - (LATENT >> piece), HALF >> piece, 1)
+        scores = hopper.warpgroup_mma(pieces[piece], keys.permute((1, 0)), scores, is_async=True)
+    return scores
 
 
 @gluon.jit
 def _score(
     q: gl.tensor, positions: gl.tensor, q_last: Shared, q_rope: Shared, ring: gl.tuple, turns: gl.tensor,
-    scale: gl.tensor, BLOCKS: gl.constexpr, TILES: gl.constexpr, SIGNAL: gl.constexpr,
+    scale: gl.tensor, BLOCKS: gl.constexpr, TILES: gl.constexpr,
 ) -> None:  # fmt: skip
+    """The summers learn of a tile only once the next is being scored, so that they work during its softmax."""
     latents, ropes, decays, fetched, scored, _ = ring
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORED, 2)
     for first in range(0, turns, TILES):
-        own = q + _task(first, TILES).to(gl.int64) * (HEADS * WIDTH)
-        pieces: gl.tuple = ()  # each half as wide as the one before
-        for piece in gl.static_range(5):
-            pieces += (_load_queries(own + (LATENT - (LATENT >> piece)), HALF >> piece, OPERAND),)
-        q_last.store(_load_queries(own + (LATENT - LAST), LAST, OPERAND))
-        q_rope.store(_load_queries(own + LATENT, ROPE, COPY))
+        own, last = q + _task(first, TILES).to(gl.int64) * (HEADS * WIDTH), first + TILES - 1
+        pieces = _take_queries(own, q_last, q_rope)
         highest = gl.full([HEADS], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORED))
         total = gl.zeros([HEADS], gl.float32, gl.SliceLayout(1, SCORED))
+        gl.thread_barrier()
         for turn in range(first, first + TILES):
             stage, listed = turn % STAGES, _listed(positions, turn, BLOCKS, TILES)
             _await(fetched, turn)
-            hopper.fence_async_shared()
+            hopper.fence_async_shared()  # for the probabilities of the tile before, too
             rows = gl.load(listed + gl.arange(0, TILE, gl.BlockedLayout([2], [32], [4], [0])))
-            scores = gl.zeros([HEADS, TILE], gl.float32, SCORED)
-            keys = ropes.index(stage).permute((1, 0))
-            scores = hopper.warpgroup_mma(in_loop(q_rope, turn), keys, scores, use_acc=False, is_async=True)
-            keys = latents.index(2 * stage + 1).slice(HALF - LAST, LAST, 1).permute((1, 0))
-            scores = hopper.warpgroup_mma(in_loop(q_last, turn), keys, scores, is_async=True)
-            for piece in gl.static_range(5):
-                if piece == 0:
-                    scores = hopper.warpgroup_mma(
-                        pieces[0], latents.index(2 * stage).permute((1, 0)), scores, is_async=True
-                    )
-                else:
-                    scores = _add_piece(scores, pieces[piece], latents.index(2 * stage + 1))
-                if piece == SIGNAL:
-                    mbarrier.arrive(scored.index((turn + STAGES - 1) % STAGES), pred=turn > first)
-            if turn == first + TILES - 2 and turn + 2 < turns:
+            keys = latents.index(2 * stage), latents.index(2 * stage + 1), ropes.index(stage)
+            scores = _start_scores(pieces, in_loop(q_last, turn), in_loop(q_rope, turn), *keys)
+            gl.thread_barrier()
+            mbarrier.arrive(scored.index((turn + STAGES - 1) % STAGES), pred=turn > first)
+            if turn == last - 1 and turn + 2 < turns:
                 head = gl.arange(0, HEADS, gl.BlockedLayout([1], [32], [4], [0]))
                 chain.prefetch_bulk(own + (gl.num_programs(0) * HEADS + head) * WIDTH, head * 0 + 2 * WIDTH)
             lowest = ptx.uniform(gl.min(rows, 0))
             scores = hopper.warpgroup_mma_wait(0, deps=[scores])
+
             if lowest < 0:
                 exists = gl.load(listed + gl.arange(0, TILE, gl.SliceLayout(0, SCORED))) >= 0
                 scores = gl.where(exists[None, :], scores, float("-inf"))
@@ -107,15 +116,15 @@ def _score(
             decay, highest = gl.exp2(highest - moved), moved
             probabilities = gl.exp2(scores * scale - moved[:, None])
             total = total * decay + gl.sum(probabilities, 1)
-            if turn == first + TILES - 1:
+            if turn == last:
                 inverse = gl.where(total > 0, 1.0 / total, 0.0)
                 decay, probabilities = decay * inverse, probabilities * inverse[:, None]
             gl.thread_barrier()  # every warp has read the RoPE values
             ropes.index(stage).store(probabilities.to(gl.bfloat16))
             decays.index(stage).store(decay)
-            hopper.fence_async_shared()
-            gl.thread_barrier()
-        mbarrier.arrive(scored.index((first + TILES - 1) % STAGES))
+        hopper.fence_async_shared()
+        gl.thread_barrier()
+        mbarrier.arrive(scored.index(last % STAGES))
 
 
 @gluon.jit
@@ -173,7 +182,7 @@ def _sum(
 @gluon.jit(do_not_specialize=["tasks"])
 def _attend_broadly(
     q: gl.tensor, keys: gl.tensor, positions: gl.tensor, out: gl.tensor, tasks: gl.tensor, scale: gl.tensor,
-    BLOCKS: gl.constexpr, TILES: gl.constexpr, LATE: gl.constexpr,
+    BLOCKS: gl.constexpr, TILES: gl.constexpr,
 ) -> None:  # fmt: skip
     latents = gl.allocate_shared_memory(gl.bfloat16, [2 * STAGES, TILE, HALF], HALVES)
     ropes = gl.allocate_shared_memory(gl.bfloat16, [STAGES, TILE, ROPE], HALVES)
@@ -191,7 +200,7 @@ def _attend_broadly(
     turns = gl.cdiv(tasks - gl.program_id(0), gl.num_programs(0)) * TILES
     gl.warp_specialize(
         [
-            (_score, (q, positions, q_last, q_rope, ring, turns, scale, BLOCKS, TILES, LATE)),
+            (_score, (q, positions, q_last, q_rope, ring, turns, scale, BLOCKS, TILES)),
             (_sum, (keys, positions, out, ring, turns, BLOCKS, TILES, 0)),
             (_sum, (keys, positions, out, ring, turns, BLOCKS, TILES, 1)),
         ],
@@ -213,5 +222,5 @@ class BroadPrefill(GatheredPrefill):
     def attend(self, q: torch.Tensor, keys: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         out, blocks = q.new_empty((*q.shape[:2], LATENT_DIM)), q.shape[1] // self.head_block
         tasks, tiles = len(q) * blocks, triton.cdiv(positions.shape[1], TILE.value)
-        _attend_broadly[(min(tasks, self.processors),)](q, keys, positions, out, tasks, self.scale, blocks, tiles, LATE)
+        _attend_broadly[(min(tasks, self.processors),)](q, keys, positions, out, tasks, self.scale, blocks, tiles)
         return out

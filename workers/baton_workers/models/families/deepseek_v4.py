@@ -12,7 +12,7 @@ from baton_workers.models.layers.v4.config import HEAVY, SPARSE, Config
 from baton_workers.models.layers.v4.context import Context
 from baton_workers.models.layers.v4.decoder import Decoder, decoder_tensors
 from baton_workers.models.layers.v4.pools import Pools
-from baton_workers.models.loading.manifest import Entry, ExpertShare, require_whole_blocks, held_bytes
+from baton_workers.models.loading.manifest import Entry, ExpertShare, held_bytes, require_whole_blocks
 from baton_workers.models.loading.weights import Naming, open_weights
 from baton_workers.parallel.groups import Groups
 

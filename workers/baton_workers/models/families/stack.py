@@ -15,7 +15,7 @@ from baton_workers.models.layers.attention import attention_token_bytes, ragged_
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context, attention_dtype
 from baton_workers.models.layers.decoder import BlockSpec, Decoder, block_name, decoder_tensors
-from baton_workers.models.loading.manifest import EMBEDDING, Entry, require_whole_blocks, held_bytes
+from baton_workers.models.loading.manifest import EMBEDDING, Entry, held_bytes, require_whole_blocks
 from baton_workers.models.loading.weights import Naming, Weights, open_weights
 from baton_workers.parallel.groups import Groups
 
