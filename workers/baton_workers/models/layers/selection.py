@@ -26,6 +26,7 @@ def select(
     rows = slice(group.rank * each, (group.rank + 1) * each)
     part = batch.once(select, lambda: batch.part(rows))
     slots = q.new_empty((each, top_k), dtype=torch.int32)
+    slots[len(part) :] = -1
     if len(part):
         slots[: len(part)] = indexer.select(q[rows], weights[rows], cache, part)
     return group.gather_rows(slots)[: len(batch)]
