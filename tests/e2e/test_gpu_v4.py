@@ -15,7 +15,6 @@ from testkit.cluster import Cluster
 from testkit.configs import v4_flash_share
 from tests.e2e.answers import COUNT, prompt, together, tokens
 from tests.e2e.test_gpu import EXACT
-from tests.e2e.test_gpu_widths import assert_decoded_as_scored
 from tests.e2e.test_v4 import LENGTHS
 
 pytestmark = pytest.mark.gpu
@@ -54,7 +53,6 @@ def test_a_share_of_flash_serves_32_requests_and_then_half_a_million_tokens_with
         router = cluster.serve("--model", tmp_path, "--load-format=dummy", *sizes)
         answers = together(router, [prompt(1 + 263 * index) for index in range(STREAMS)])
         assert [len(answer) for answer in answers] == [COUNT] * STREAMS
-        assert_decoded_as_scored(router)
         start = time.monotonic()
         assert len(tokens(router, prompt(LONG))) == COUNT
         print(f"{LONG} tokens took {time.monotonic() - start:.1f} s, within {share:.4f} of the card for each worker")

@@ -7,7 +7,7 @@ import pytest
 
 from testkit.checkpoints import VOCABULARY, write_tokenizer
 from testkit.cluster import Cluster
-from testkit.configs import slice_config
+from testkit.configs import slice_config, v4_flash_share
 from tests.e2e.answers import complete, prompt, together
 from tests.e2e.legs import direct
 
@@ -50,6 +50,7 @@ CASES = {
     "v32-mtp": (WITH_MTP, [DRAFTS]),
     "v32-mtp-flashinfer": (WITH_MTP, [DRAFTS, "--decode-backend=flashinfer"]),
     "v3": (V32 | {"model_type": "deepseek_v3"}, []),
+    "v4": (v4_flash_share(layers=4) | {"vocab_size": VOCABULARY}, []),
     "v2-lite": (V2_LITE, []),
     "glm-fp8": (GLM, []),
     "glm-bf16": (GLM | {"quantization_config": None}, ["--kv-cache-dtype=unquantized"]),
@@ -58,16 +59,6 @@ LIBRARIES = {"v32-flashmla": "flash_mla", "v32-mtp-flashinfer": "flashinfer"}
 TOKENS = 32
 # Logits have a spread of 1, so a wrong context would move a log-probability by about that. Rounding moves it far less.
 TYPICAL_DIFFERENCE = 0.2
-
-
-def assert_decoded_as_scored(router):
-    for ids in prompt(100), prompt(2500):
-        (decoded,) = complete(router, ids, max_tokens=TOKENS, temperature=1, seed=0, logprobs=0)["choices"]
-        (echoed,) = complete(router, ids + decoded["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
-        ours, theirs = (choice["logprobs"]["token_logprobs"][-TOKENS:] for choice in (decoded, echoed))
-        difference = median(abs(one - other) for one, other in zip(ours, theirs, strict=True))
-        print(f"{len(ids)} tokens: the median difference is {difference:.4f}")
-        assert difference < TYPICAL_DIFFERENCE
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -82,7 +73,13 @@ def test_decoded_tokens_score_as_they_do_in_a_prompt(tmp_path, name):
         router = cluster.serve("--model", tmp_path, "--load-format=dummy", *flags, *sizes)
         (decode,) = router.workers("decode")
         assert "CUDA graphs" in decode["backends"]["decode_step"]
-        assert_decoded_as_scored(router)
+        for ids in prompt(100), prompt(2500):
+            (decoded,) = complete(router, ids, max_tokens=TOKENS, temperature=1, seed=0, logprobs=0)["choices"]
+            (echoed,) = complete(router, ids + decoded["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
+            ours, theirs = (choice["logprobs"]["token_logprobs"][-TOKENS:] for choice in (decoded, echoed))
+            difference = median(abs(one - other) for one, other in zip(ours, theirs, strict=True))
+            print(f"{len(ids)} tokens: the median difference is {difference:.4f}")
+            assert difference < TYPICAL_DIFFERENCE
         assert all(together(router, [prompt(length) for length in (1, 63, 64, 700, 2047, 2048, 3000)]))
         assert router.metric("baton:retries_total") == 0
         if DRAFTS in flags:  # drafts share the model's noise, so even a random drafter is right now and then
