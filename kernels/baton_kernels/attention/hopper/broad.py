@@ -63,7 +63,6 @@ def _take_queries(q: gl.tensor, q_last: Shared, q_rope: Shared) -> gl.tuple:
         pieces += (_load_queries(q + (LATENT - (LATENT >> piece)), HALF >> piece, OPERAND),)
     q_last.store(_load_queries(q + (LATENT - LAST), LAST, OPERAND))
     q_rope.store(_load_queries(q + LATENT, ROPE, COPY))
-    hopper.fence_async_shared()
     return pieces
 
 
@@ -93,15 +92,13 @@ def _score(
         pieces = _take_queries(own, q_last, q_rope)
         highest = gl.full([HEADS], NO_SCORE, gl.float32, gl.SliceLayout(1, SCORED))
         total = gl.zeros([HEADS], gl.float32, gl.SliceLayout(1, SCORED))
-        gl.thread_barrier()
         for turn in range(first, first + TILES):
             stage, listed = turn % STAGES, _listed(positions, turn, BLOCKS, TILES)
             _await(fetched, turn)
-            hopper.fence_async_shared()  # for the probabilities of the tile before, too
+            hopper.fence_async_shared()
             rows = gl.load(listed + gl.arange(0, TILE, gl.BlockedLayout([2], [32], [4], [0])))
             keys = latents.index(2 * stage), latents.index(2 * stage + 1), ropes.index(stage)
             scores = _start_scores(pieces, in_loop(q_last, turn), in_loop(q_rope, turn), *keys)
-            gl.thread_barrier()
             mbarrier.arrive(scored.index((turn + STAGES - 1) % STAGES), pred=turn > first)
             if turn == last - 1 and turn + 2 < turns:
                 head = gl.arange(0, HEADS, gl.BlockedLayout([1], [32], [4], [0]))
@@ -122,8 +119,8 @@ def _score(
             gl.thread_barrier()  # every warp has read the RoPE values
             ropes.index(stage).store(probabilities.to(gl.bfloat16))
             decays.index(stage).store(decay)
-        hopper.fence_async_shared()
-        gl.thread_barrier()
+            hopper.fence_async_shared()
+            gl.thread_barrier()
         mbarrier.arrive(scored.index(last % STAGES))
 
 
