@@ -259,6 +259,19 @@ def test_blocks_travel_as_they_are_published_and_the_claim_copies_only_the_rest(
     assert (pages_pulled(target), in_use(source)) == (3, 0)
 
 
+def test_blocks_still_travel_early_once_their_hold_has_become_a_lease(start):
+    cache = start()
+    source, target = cache.join(), start().join()
+    compute(source)
+    source.tell(Advance(0, len(KEYS), KEYS))
+    ticket = source.lease(0, "request", "digest")
+    assert source.call(Report())["leases"] == 1
+    target.ask(Prefetch("request", cache.address))
+    eventually(lambda: pages_pulled(target) == len(KEYS))
+    assert holds_the_prompt(target, target.call(Claim(0, ticket, "digest")))
+    assert (pages_pulled(target), in_use(source)) == (3, 0)
+
+
 def test_a_pull_waits_for_room_beyond_its_deadline_and_the_source_stays_full(start):
     source, target = start().join(), start(transfer_seconds=0.05).join()
     target.call(Admit(9, [], 7))

@@ -87,9 +87,13 @@ class Ledger:
         return fill
 
     def lend_blocks(self, owner: str, hold: int, request_id: str, first_block: int) -> Hold | None:
-        """Let another cache hold what a request has published from `first_block` on. None if that is nothing."""
-        for name, held in self._recallable().items():
-            if held.standing.request_id == request_id and len(held.keys) > first_block and self.fills.outcome(name):
+        """Let another cache hold what a request has published from `first_block` on. None if that is nothing.
+
+        Its last chunk is in a lease by then, and so travels while the router relays that.
+        """
+        readable = [held for name, held in self._recallable().items() if self.fills.outcome(name)]
+        for held in (*readable, *(lease.hold for lease in self.leases.values())):
+            if held.standing.request_id == request_id and len(held.keys) > first_block:
                 pages = self.store.share(held.pages, range(first_block, len(held.keys)))
                 self._lent.add((owner, hold))
                 self.holds[owner, hold] = Hold(pages, held.keys.copy(), held.standing)
