@@ -1,4 +1,4 @@
-"""Attention over a window and entries. Blocks share out a token's tiles of rows, and a second launch merges them.
+"""Attention to a window and entries on any card. Blocks share out a token's tiles of rows, and a second launch merges.
 
 The rows fill the 64 rows of the tensor cores' tile and the heads its columns, so that few heads waste nothing. A row
 is read in chunks of one scale group, and an fp8 row becomes float16, whose range a normalised row never leaves.
