@@ -1,7 +1,7 @@
-"""The product of fp4 experts that have few rows each, which is bound by the instructions that widen the weights.
+"""The product of fp4 experts that have few rows each, where widening a weight takes about as long as reading it.
 
-So nothing passes through shared memory. A thread reads 16 bytes of a weight row into the registers from which the
-tensor cores take them, a few steps before it needs them.
+To save instructions, nothing passes through shared memory. A thread reads 16 bytes of a weight row into the registers
+from which the tensor cores take them, a few steps before it needs them.
 """
 
 from triton.experimental import gluon
