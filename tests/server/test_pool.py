@@ -21,6 +21,15 @@ def test_workers_join_and_one_that_left_is_forgotten(bench):
     wait_until(lambda: not router.info()["unreachable"], "the worker to be forgotten")
 
 
+def test_the_newest_report_speaks_for_a_shared_cache(bench):
+    router, prefill, decode = bench.pair()
+    decode.silent = True
+    cache = decode.info.cache.model_copy(update={"pages_total": 8, "pages_in_use": 2})
+    prefill.info = prefill.info.model_copy(update={"cache": cache})
+    wait_until(lambda: router.metric("baton:kv_cache_usage_perc") == 0.25, "the cache's usage", seconds=8)
+    decode.silent = False
+
+
 def test_a_joining_worker_that_differs_is_told_how(bench):
     router, *_ = bench.pair()
     odd = bench.worker("decode")

@@ -152,7 +152,8 @@ async def metrics(request: Request) -> Response:
     shared = _shared(request)
     shared.metrics.in_flight.set(request.app.state.admission.requests)
     shared.metrics.body_bytes.set(request.app.state.admission.body_bytes)
-    shared.metrics.observe_pool([worker.report for worker in shared.pool.workers.values() if worker.report])
+    by_age = sorted(shared.pool.workers.values(), key=lambda worker: worker.reported_at)
+    shared.metrics.observe_pool([worker.report for worker in by_age if worker.report])
     for role in get_args(Role):
         shared.metrics.workers.labels(role).set(len(shared.pool.ready(role)))
     return Response(generate_latest(shared.metrics.registry), media_type=CONTENT_TYPE_LATEST)

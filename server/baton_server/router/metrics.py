@@ -46,6 +46,7 @@ class Metrics:
         self._usage = Gauge("baton:kv_cache_usage_perc", "Share of its pages in use, from 0 to 1", registry=registry)
 
     def observe_pool(self, workers: list[WorkerInfo]) -> None:
+        """The newest report comes last, and speaks for a cache that several workers share."""
         self._running.set(sum(worker.running for worker in workers))
         self._waiting.set(sum(worker.waiting for worker in workers))
         caches = {worker.cache.id: worker.cache for worker in workers}.values()

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ class Worker:
     session: aiohttp.ClientSession
     static: bool  # named by a flag, so it is never forgotten
     report: WorkerInfo | None = None  # the last one, while it is a member of the pool
+    reported_at: float = 0
     ready: bool = False
     problem: str = "has not answered yet"
     refused: bool = False
@@ -70,6 +72,7 @@ class Worker:
 
     def update(self, report: WorkerInfo) -> None:
         self.report, self.ready, self.refused, self.problem = report, report.ready, False, ""
+        self.reported_at = time.monotonic()
         self.foreign_load = max(0, report.running + report.waiting - len(self._legs))
 
     def cut(self) -> None:
