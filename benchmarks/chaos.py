@@ -186,7 +186,8 @@ def main() -> None:
     settings = flags.parse(ChaosSettings, prog="benchmarks/chaos.py")
     drafts = settings.speculative_config
     make_model = make_mtp_checkpoint if drafts and drafts.method == "mtp" else make_checkpoint
-    with Cluster() as cluster, ThreadPoolExecutor(CLIENTS) as clients:
+    one_thread = {"OMP_NUM_THREADS": "1"}  # or the workers' threads wait for each other's cores
+    with Cluster(env=one_thread) as cluster, ThreadPoolExecutor(CLIENTS) as clients:
         router = cluster.serve(
             *("--model", make_model(settings.kind, cluster.folder / "model"), "--device", "cpu"),
             *("--prefill", PREFILL, "--decode", DECODE, "--retry-seconds", 150, "--stuck-seconds", STUCK_SECONDS),
