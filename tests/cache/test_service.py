@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -31,6 +32,7 @@ from baton_workers.cache.messages import (
     Prefetch,
     Release,
     Report,
+    Revoke,
     Standing,
     WeightsLoaded,
 )
@@ -270,6 +272,17 @@ def test_blocks_still_travel_early_once_their_hold_has_become_a_lease(start):
     eventually(lambda: pages_pulled(target) == len(KEYS))
     assert holds_the_prompt(target, target.call(Claim(0, ticket, "digest")))
     assert (pages_pulled(target), in_use(source)) == (3, 0)
+
+
+def test_a_claim_that_is_given_up_at_any_moment_of_its_pull_leaves_no_page(start):
+    source, target = start().join(), start().join()
+    for hold in range(200):
+        claim = target.ask(Claim(hold, prefill(source), "digest"))
+        time.sleep(hold % 50 * 20e-6)
+        target.tell(Release(hold))
+        claim.result(PATIENCE_SECONDS)
+        source.tell(Revoke("request"))
+    wait_until(lambda: in_use(target) == in_use(source) == 0, "the pages to come back", PATIENCE_SECONDS)
 
 
 def test_a_pull_waits_for_room_beyond_its_deadline_and_the_source_stays_full(start):

@@ -60,7 +60,9 @@ class Peer:
 
     async def ask(self, request: Request[R]) -> R:
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self.client.ask(request)), ANSWER_SECONDS)
+            # Not `wait_for`, which in Python 3.11 loses a cancellation that comes together with the answer.
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return await asyncio.wrap_future(self.client.ask(request))
         except TimeoutError:
             self.client.close()  # the next pull connects afresh
             raise
