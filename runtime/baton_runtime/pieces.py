@@ -47,6 +47,10 @@ class Splitter:
 
     def feed(self, data: bytes) -> list[bytes]:
         """The parts that `data` completes."""
+        if not self.rest:  # as for nearly every event of a stream
+            parts = data.split(self._separator)
+            self.rest += parts.pop()
+            return parts
         unsearched = max(len(self.rest) - len(self._separator) + 1, 0)
         self.rest += data
         if self.rest.find(self._separator, unsearched) < 0:

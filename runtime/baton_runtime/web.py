@@ -1,6 +1,7 @@
 """What the router's and the workers' HTTP servers share: errors, keys, request ids, streams and draining."""
 
 import asyncio
+import gc
 import hmac
 import logging
 import math
@@ -284,4 +285,5 @@ def run(
     server = _DrainingServer(config, app.state.traffic, drain_seconds)
     connections, most = server.server_state.connections, max_connections or usable_files()
     server.listener = Listener(bound, server.connect, connections, most, client_timeout, tls)
+    gc.freeze()  # or every full collection would walk the libraries' objects while streams wait
     server.run(sockets=[])  # the listener accepts in uvicorn's place
