@@ -49,7 +49,9 @@ class Traffic:
     """An app's `state.traffic`. Only its `handlers` count, so a draining server still answers other routes."""
 
     active: int = 0
-    draining: bool = False
+    draining: bool = False  # the app may set it too
+    is_needed: bool = False  # by something other than its requests, for which a draining server waits as well
+    was_signalled: bool = False
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -229,7 +231,7 @@ class _DrainingServer(uvicorn.Server):
 
     def __init__(self, config: uvicorn.Config, traffic: Traffic, drain_seconds: float) -> None:
         super().__init__(config)
-        self.traffic, self.drain_seconds, self.deadline = traffic, drain_seconds, 0.0
+        self.traffic, self.drain_seconds, self.deadline = traffic, drain_seconds, math.inf
 
     def connect(self) -> Connection:
         return Connection(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
@@ -241,18 +243,22 @@ class _DrainingServer(uvicorn.Server):
             listening.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        patient = sig == signal.SIGTERM and not self.traffic.draining
-        self.deadline = time.monotonic() + (self.drain_seconds if patient else 0)
-        self.traffic.draining = True
+        if sig != signal.SIGTERM or self.traffic.was_signalled:
+            self.deadline = -math.inf
+        self.traffic.draining = self.traffic.was_signalled = True
 
     async def on_tick(self, counter: int) -> bool:
-        if self.traffic.draining and (not self.traffic.active or time.monotonic() >= self.deadline):
-            if self.traffic.active:
-                log.warning("stopping with %d requests unfinished", self.traffic.active)
-                for connection in list(self.server_state.connections):
-                    connection.transport.abort()
-            return True
-        return await super().on_tick(counter)
+        traffic, now = self.traffic, time.monotonic()
+        if traffic.draining and self.deadline == math.inf:
+            self.deadline = now + self.drain_seconds
+        is_done = traffic.draining and not (traffic.active or traffic.is_needed)
+        if not is_done and now < self.deadline:
+            return await super().on_tick(counter)
+        if traffic.active:
+            log.warning("stopping with %d requests unfinished", traffic.active)
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+        return True
 
 
 def run(

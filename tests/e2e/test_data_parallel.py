@@ -3,17 +3,19 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 
 from testkit.checkpoints import greedy, make_checkpoint
 from testkit.client import open_stream, tokens_of
-from testkit.cluster import Cluster
+from testkit.cluster import Cluster, wait_until
 from testkit.drafters import make_mtp_checkpoint
 from tests.e2e.answers import COUNT, prompt, together, tokens
 
 EXACT = ("--device", "cpu", "--kv-cache-dtype", "unquantized", "--num-pages", 64, "--max-num-batched-tokens", 100)
 PROMPTS = [prompt(length) for length in (1, 9, 28, 128, 211, 300)]
+LONG = {"prompt": PROMPTS[3], "max_tokens": 150, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
 
 def drafts(method):
@@ -28,8 +30,7 @@ def test_a_tensor_parallel_prefill_hands_off_to_members_that_draft_and_a_killed_
         assert len(router.workers("decode")) == 2
         assert together(router, PROMPTS) == [greedy(folder, ids, COUNT) for ids in PROMPTS]
 
-        body = {"prompt": PROMPTS[3], "max_tokens": 150, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-        with open_stream(router, **body) as events:
+        with open_stream(router, **LONG) as events:
             received = [next(events) for _ in range(3)]
             idle = min(router.workers("decode"), key=lambda member: member["running"])
             os.kill(idle["pid"], signal.SIGKILL)
@@ -55,3 +56,25 @@ def test_members_on_two_hosts_give_transformers_tokens_and_end_together(kind, fl
         assert len(router.wait_idle()["caches"]) == 2
         hosts[1].stop()
         assert hosts[0].wait() == 1
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_an_idle_member_that_is_told_to_stop_stays_until_the_others_have_drained(nodes, tmp_path):
+    folder = make_checkpoint("v32", tmp_path)
+    with Cluster() as cluster:
+        router = cluster.router()
+        flags = (*EXACT, "-dp=2", "--nnodes", nodes, "--master-port", cluster.free_port(), "--router", router.url)
+        command = [sys.executable, "-m", "baton_server", "worker", folder, "--role=both", "--port=0", *flags]
+        hosts = [cluster.launch([*map(str, command), f"--node-rank={node}"]) for node in range(nodes)]
+        router.wait_ready(workers=2)
+        with open_stream(router, **LONG) as events:
+            received = [next(events)]
+            idle = min(router.workers(), key=lambda member: member["running"])
+            told = next(host for host in hosts if idle["pid"] in [child.pid for child in host.descendants()])
+            told.process.terminate()
+            wait_until(lambda: not router.workers(), "both members to take no more requests")
+            received += events
+        assert tokens_of(received) == greedy(folder, PROMPTS[3], 150)
+        for host in hosts:
+            assert host.wait() == (0 if host is told else 1)  # so that a supervisor starts it again
+            assert "ERROR" not in host.log()

@@ -60,6 +60,7 @@ def main() -> None:
         else:
             jobs: Channel[Command] = Channel(socket.socket(fileno=assignment.job_socket), Command)
             _run_engine(rank, lockstep.Leader(rank.runner, channels), jobs, folder)
+            watcher.join()  # a front end takes a rank that leaves first for lost
     except Exception:
         log.exception("a step failed")
     os._exit(1)
@@ -109,8 +110,7 @@ def _run_engine(rank: startup.Rank, runner: Runner, jobs: Channel[Command], fold
 
     sys.setswitchinterval(GIL_SLICE_SECONDS)
     threading.Thread(target=read_commands, name="commands", daemon=True).start()
-    while True:
-        loop.turn()
+    loop.run()
 
 
 if __name__ == "__main__":

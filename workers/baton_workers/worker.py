@@ -53,12 +53,12 @@ def main() -> None:
         settings = given if given.cache else start_own_cache(given)
         connection, ready = ranks.start(settings)
         cache = CacheClient(settings.cache or "", settings.cluster_secret, owner="front end")  # which holds no pages
-        serve(EngineClient(connection, ready, cache, settings), text, bound, settings)
+        code = serve(EngineClient(connection, ready, cache, settings), text, bound, settings)
     if not given.cache:  # it goes when we go, so let decode workers finish pulling from it
         deadline = time.monotonic() + settings.lease_seconds
         while cache.call(Report())["pages_in_use"] and time.monotonic() < deadline:
             time.sleep(0.05)
-    os._exit(0)  # the interpreter's shutdown would wait for threads that are still at work
+    os._exit(code)  # the interpreter's shutdown would wait for threads that are still at work
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import socket
 import sys
 import time
@@ -21,6 +20,7 @@ from baton_runtime import bodies, lifetime, web
 from baton_runtime.errors import StartupError
 from baton_runtime.pieces import in_turns
 from baton_runtime.settings.commands import WorkerSettings
+from baton_workers.api.draining import drain_together
 from baton_workers.api.joining import announce
 from baton_workers.api.service import Service
 from baton_workers.engine.interface import Engine
@@ -132,6 +132,8 @@ class WorkerApp:
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
         await self._engine.connect()
         tasks = [asyncio.create_task(self._join(router)) for router in self._settings.router]
+        if self._settings.data_parallel_size > 1:
+            tasks.append(asyncio.create_task(drain_together(self._engine, app.state.traffic)))
         yield
         for task in tasks:
             task.cancel()
@@ -139,12 +141,11 @@ class WorkerApp:
 
     async def _join(self, router: str) -> None:
         self.refusal = await announce(router, self._settings.cluster_secret, self._describe)
-        if not self.app.state.traffic.draining:
-            signal.raise_signal(signal.SIGTERM)
+        self.app.state.traffic.draining = True
 
 
-def serve(engine: Engine, text: ModelText, bound: socket.socket, settings: WorkerSettings) -> None:
-    """Blocks until the worker has drained. Must run on the main thread."""
+def serve(engine: Engine, text: ModelText, bound: socket.socket, settings: WorkerSettings) -> int:
+    """Blocks until the worker has drained, and returns its exit code. Must run on the main thread."""
     url = lifetime.http_url(settings.reachable_host, bound.getsockname()[1])
     worker = WorkerApp(engine, text, settings, url)
     log.info("serving at %s", url)
@@ -152,3 +153,4 @@ def serve(engine: Engine, text: ModelText, bound: socket.socket, settings: Worke
     web.run(worker.app, bound, settings.drain_seconds)
     if worker.refusal:
         raise StartupError(worker.refusal)
+    return 0 if worker.app.state.traffic.was_signalled else 1  # it followed another member, and should be restarted

@@ -16,8 +16,8 @@ from baton_runtime.settings.commands import WorkerSettings
 from baton_workers.api import engine_metrics
 from baton_workers.cache.client import CacheClient
 from baton_workers.cache.messages import EndPrefetch, Match, Prefetch, Renew, Report, Reset
-from baton_workers.engine.interface import Job, Load, Output
-from baton_workers.engine.messages import Abort, Command, EndLeases, Pause, Resume, Submit, Update
+from baton_workers.engine.interface import Job, Load, Output, Stage
+from baton_workers.engine.messages import Abort, Command, EndLeases, Pause, Reached, Resume, Submit, Update
 from baton_workers.parallel.ranks import Ready
 
 RENEW_SECONDS = 0.25
@@ -91,6 +91,7 @@ class EngineClient:
         self.live: dict[int, Submission] = {}  # by the numbers of the jobs that have not ended
         self._next_number = 0
         self._running, self._last_update = 0, time.monotonic()
+        self._stage = Stage.SERVING
         engine_metrics.running.set_function(lambda: self.load().running)
         engine_metrics.waiting.set_function(lambda: self.load().waiting)
 
@@ -140,12 +141,17 @@ class EngineClient:
         stuck = time.monotonic() - self._last_update > self._stuck_seconds
         return Load(self._running, max(len(self.live) - self._running, 0), stuck)
 
+    def share_stage(self, own: Stage) -> Stage:
+        self.send(Reached(own))
+        return self._stage
+
     async def _read_updates(self, reader: asyncio.StreamReader) -> None:
         """If this fails or the engine falls silent, the worker reports itself stuck."""
         updates = decoder(Update)
         while True:
             update: Update = updates.decode(await read_frame(reader))
             self._running, self._last_update = update.running, time.monotonic()
+            self._stage = update.stage
             engine_metrics.observe_update(update)
             for number, output in update.outputs:
                 if submission := self.live.get(number):

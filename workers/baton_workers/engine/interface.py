@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -131,6 +132,14 @@ class Load(NamedTuple):
     stuck: bool
 
 
+class Stage(IntEnum):
+    """Data-parallel members are draining together once any is, and drained once all are."""
+
+    SERVING = 0
+    DRAINING = 1
+    DRAINED = 2
+
+
 class Engine(Protocol):
     """Called from the event loop. No method blocks."""
 
@@ -160,3 +169,6 @@ class Engine(Protocol):
     async def cache_info(self) -> CacheInfo: ...
 
     def load(self) -> Load: ...
+
+    def share_stage(self, own: Stage) -> Stage:
+        """Tell the other data-parallel members. Returns the stage of all together, as it was last heard."""

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from baton_workers.engine.inbox import Inbox
+from baton_workers.engine.interface import Stage
 from baton_workers.engine.messages import Update
 from baton_workers.engine.scheduler import Scheduler, Step
 from baton_workers.engine.step import PendingResults, Runner, StepPlan, Together
@@ -11,7 +12,8 @@ from baton_workers.engine.step import PendingResults, Runner, StepPlan, Together
 RETRY_SECONDS = 0.005  # between requests for pages that another worker holds, or for other members' steps
 HEARTBEAT_SECONDS = 0.25
 
-Pace = Callable[[StepPlan | None], Together | None]  # agrees on the next step with the other data-parallel members
+# Agrees with the other data-parallel members on the next step, and on when to stop.
+Pace = Callable[[StepPlan | None, Stage], tuple[Together | None, Stage]]
 
 
 class EngineLoop:
@@ -21,7 +23,13 @@ class EngineLoop:
         self._inbox, self._scheduler, self._runner, self._send, self._pace = inbox, scheduler, runner, send, pace
         self._previous: tuple[Step, PendingResults] | None = None
         self._idle = False
+        self._stage = Stage.SERVING
         self._sent_running, self._sent_at = 0, 0.0
+
+    def run(self) -> None:
+        """Only data-parallel members return, all after the same turn, so that none waits for one that has gone."""
+        while self._stage != Stage.DRAINED:
+            self.turn()
 
     def turn(self) -> None:
         """Step N + 1 is launched before step N is read, so that the device never waits for Python.
@@ -41,7 +49,11 @@ class EngineLoop:
 
     def _plan(self) -> Step | None:
         step = self._scheduler.plan()
-        if self._pace and (together := self._pace(step.plan if step else None)):
+        if self._pace is None:
+            return step
+        own_stage = self._inbox.stage if self._idle else min(self._inbox.stage, Stage.DRAINING)
+        together, self._stage = self._pace(step.plan if step else None, own_stage)
+        if together:
             step = step or Step(StepPlan([], [], [], [], context=1), [])
             step.plan.together = together
         return step
@@ -53,6 +65,7 @@ class EngineLoop:
 
     def _report(self) -> None:
         update, now = self._scheduler.take_update(), time.monotonic()
+        update.stage = self._stage
         has_news = update != Update(running=self._sent_running)
         if has_news or now - self._sent_at >= HEARTBEAT_SECONDS:
             self._send(update)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from baton_protocol.errors import ApiError
-from baton_workers.engine.interface import Job, Output
+from baton_workers.engine.interface import Job, Output, Stage
 
 
 class Submit(Struct, tag=True):
@@ -50,7 +50,13 @@ class Resume(Struct, tag=True):
     first: int
 
 
-Command = Submit | Abort | EndLeases | Pause | Resume
+class Reached(Struct, tag=True):
+    """How far this data-parallel member has come in stopping."""
+
+    stage: Stage
+
+
+Command = Submit | Abort | EndLeases | Pause | Resume | Reached
 
 
 class Failure(Struct):
@@ -80,6 +86,7 @@ class Update(Struct, omit_defaults=True):
     draft_tokens: int = 0  # that were verified
     accepted_tokens: int = 0
     handoff_seconds: list[float] = []
+    stage: Stage = Stage.SERVING  # of the data-parallel members together
 
 
 class Outbox:

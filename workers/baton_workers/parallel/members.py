@@ -28,14 +28,19 @@ def local_members(settings: WorkerSettings) -> list[WorkerSettings]:
 
 
 def run(settings: WorkerSettings) -> NoReturn:
-    """No member can go on without the others, so this ends when the first does, and takes the rest along."""
+    """No member can go on without the others, so the first that fails ends this, which takes the rest along."""
     members = [lifetime.spawn("baton_workers.worker", member) for member in local_members(settings)]
+    running = {member.pid for member in members}
 
     def pass_on(number: int, _: object) -> None:
-        for member in members:
-            os.kill(member.pid, number)
+        for pid in running:
+            os.kill(pid, number)
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, pass_on)
-    code = os.waitstatus_to_exitcode(os.wait()[1])
+    code = 0
+    while running and code == 0:
+        pid, status = os.wait()
+        running.remove(pid)
+        code = os.waitstatus_to_exitcode(status)
     sys.exit(code if code >= 0 else 1)

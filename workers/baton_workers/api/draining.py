@@ -1,0 +1,28 @@
+"""Data-parallel members stop together. Each computes a share of the others' steps, so none may leave early."""
+
+import asyncio
+import logging
+
+from baton_runtime.web import Traffic
+from baton_workers.engine.interface import Engine, Stage
+
+POLL_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+async def drain_together(engine: Engine, traffic: Traffic) -> None:
+    """Begins to drain when any member does, and keeps the server up until all have drained."""
+    traffic.is_needed = True
+    while (stage := engine.share_stage(_own_stage(traffic))) != Stage.DRAINED:
+        if stage == Stage.DRAINING and not traffic.draining:
+            log.info("another data-parallel member is stopping, so this one drains too")
+            traffic.draining = True
+        await asyncio.sleep(POLL_SECONDS)
+    traffic.is_needed = False
+
+
+def _own_stage(traffic: Traffic) -> Stage:
+    if not traffic.draining:
+        return Stage.SERVING
+    return Stage.DRAINING if traffic.active else Stage.DRAINED
