@@ -38,6 +38,7 @@ def plan(argv, gpus):
         (["serve", "--api-key", "sécret"], {}, "--api-key: must be printable ASCII"),
         (["router"], {"BATON_CLUSTER_SECRET": ""}, "set BATON_CLUSTER_SECRET"),
         (["router", "--worker", "host:1"], {"BATON_CLUSTER_SECRET": "s"}, "--worker 'host:1'"),
+        (["worker", "-tp", "16", "--nnodes", "2"], {"BATON_CLUSTER_SECRET": "s"}, "give -tp 8 -dp 2"),
     ],
 )
 def test_a_bad_setting_is_one_line(arguments, env, named):

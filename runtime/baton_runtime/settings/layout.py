@@ -41,9 +41,11 @@ class PlacementSettings(RankSettings):
     @model_validator(mode="after")
     def _members_fit_hosts(self) -> Self:
         if self.data_parallel_size % self.nnodes:
+            ranks_a_host, rest = divmod(self.tensor_parallel_size * self.data_parallel_size, self.nnodes)
+            advice = "" if rest else f". For as many GPUs, give -tp {ranks_a_host} -dp {self.nnodes}"
             raise ValueError(
                 f"--nnodes {self.nnodes} needs a multiple of it as --data-parallel-size:"
-                " the ranks of --tensor-parallel-size are all on one host"
+                f" the ranks of --tensor-parallel-size are all on one host{advice}"
             )
         if self.node_rank >= self.nnodes or (self.data_parallel_rank or 0) >= self.data_parallel_size:
             raise ValueError("--node-rank must be below --nnodes, and --data-parallel-rank below --data-parallel-size")
