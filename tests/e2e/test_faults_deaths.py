@@ -115,10 +115,11 @@ def test_a_dead_routers_lease_expires_and_the_router_comes_back(router):
     prefill, decode = direct(router, "prefill"), direct(router, "decode")
     (process,) = [child for child in router.descendants() if "baton_server.router" in child.cmdline()]
     expired = report(prefill)["cache"]["leases_expired"]
-    with paused(prefill.pid), abandoned(router, **request(200, seed=3)):
-        wait_until(lambda: router.metric("baton:router_requests_in_flight"), "the context leg to be sent")
+    (engine,) = psutil.Process(prefill.pid).children()
+    with paused(engine.pid), abandoned(router, **request(200, seed=3)):
+        wait_until(lambda: report(prefill)["waiting"], "the context leg to arrive")
         with paused(process.pid):  # so that it dies with the lease in hand
-            psutil.Process(prefill.pid).resume()
+            engine.resume()
             wait_until(lambda: report(prefill)["cache"]["leases"], "the lease")
             process.kill()
     wait_until(lambda: report(prefill)["cache"]["leases_expired"] == expired + 1, "the lease to expire")
