@@ -56,6 +56,11 @@ def increment(array: gl.tensor, index: gl.tensor) -> None:
 
 
 @gluon.jit
+def set_bits(array: gl.tensor, index: gl.tensor, bits: gl.tensor) -> None:
+    _run("red.shared.or.b32 [$1], $2;", (array + 4 * index, bits))
+
+
+@gluon.jit
 def take(array: gl.tensor, index: gl.tensor) -> gl.tensor:
     """Read and clear. Each thread's indices must come in aligned runs of four."""
     CODE: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4]; st.shared.v4.b32 [$4], {0, 0, 0, 0};"
@@ -84,6 +89,12 @@ def bits_after(bits: gl.tensor, count: gl.tensor) -> gl.tensor:
 def swap(value: gl.tensor, LANES: gl.constexpr) -> gl.tensor:
     """The value of the lane whose number differs in the bits LANES."""
     return _run("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", (value, gl.to_tensor(LANES))).to(value.dtype)
+
+
+@gluon.jit
+def lane() -> gl.tensor:
+    """This thread's number in its warp. The compiler takes it for a scalar."""
+    return _run("mov.u32 $0, %laneid;", ())
 
 
 @gluon.jit

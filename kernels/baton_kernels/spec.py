@@ -6,6 +6,9 @@ import torch
 
 from baton_kernels.layout import CacheLayout
 
+# Values of decompressed heads that Hopper attends to in the time that it takes to gather one chosen row.
+MASKED_WORK = 40960
+
 
 class UnsupportedError(Exception):
     """A back end cannot serve this shape or card. The message names which."""
@@ -37,6 +40,12 @@ class AttentionSpec:
     def dense_context(self) -> int:
         """The longest context that takes the dense ragged route."""
         return min(self.top_k or 2048, self.limits.context)
+
+    @property
+    def masked_context(self) -> int:
+        """The longest context that takes the masked route, whose cost grows with the heads and with the context."""
+        reach = MASKED_WORK // (self.heads * (self.qk_dim + self.v_dim))
+        return min(self.top_k * min(max(reach, 2), 8), self.limits.context)
 
     @property
     def dense_keys(self) -> int:

@@ -56,3 +56,4 @@ def test_every_kernel_of_a_step_compiles_and_fits_the_shared_memory(name):
     decode_backend, kernels = json.loads(ran.stdout.splitlines()[-1])
     assert decode_backend.startswith("baton")
     assert {"select_slots", "_decide"} <= set(kernels)
+    assert ("_attend_masked" in kernels) == (name == "sm_90 v32")

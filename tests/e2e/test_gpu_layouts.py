@@ -3,6 +3,7 @@
 import pytest
 
 from testkit.checkpoints import greedy, make_checkpoint
+from testkit.client import open_stream, tokens_of
 from testkit.cluster import Cluster
 from tests.e2e.answers import COUNT, prompt, together
 from tests.e2e.test_gpu import EXACT
@@ -10,7 +11,7 @@ from tests.e2e.test_gpu import EXACT
 pytestmark = pytest.mark.gpu
 
 PROMPTS = [prompt(length) for length in (1, 9, 28, 128, 211)]
-
+LONG = {"prompt": PROMPTS[1], "max_tokens": 80, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
 CASES = {
     "whole experts": ("v32", "--enable-expert-parallel", "--disable-custom-all-reduce"),
@@ -34,7 +35,7 @@ def test_two_tensor_parallel_ranks_give_transformers_tokens(tmp_path, case):
 
 
 @pytest.mark.parametrize("kind", ["v32", "v4"])
-def test_two_data_parallel_members_give_transformers_tokens_also_when_one_is_idle(tmp_path, kind):
+def test_two_data_parallel_members_give_transformers_tokens_also_when_one_is_idle_or_stopping(tmp_path, kind):
     folder = make_checkpoint(kind, tmp_path)
     with Cluster() as cluster:
         flags = ("--model", folder, *EXACT, "-dp=2", "--master-port", cluster.free_port())
@@ -43,3 +44,10 @@ def test_two_data_parallel_members_give_transformers_tokens_also_when_one_is_idl
         wanted = [greedy(folder, ids, COUNT) for ids in PROMPTS]
         assert together(members[1], PROMPTS) == together(router, PROMPTS, cache_salt="spread") == wanted
         assert "CUDA graphs" in members[0].log()
+
+        with open_stream(members[1], **LONG) as events:
+            received = [next(events)]
+            members[0].process.terminate()
+            received += events
+        assert tokens_of(received) == greedy(folder, LONG["prompt"], LONG["max_tokens"])
+        assert members[0].wait() == 0

@@ -44,7 +44,10 @@ V2_LITE = V32 | {
 }
 WITH_MTP = V32 | {"num_attention_heads": 16, "num_nextn_predict_layers": 1}
 DRAFTS = "--speculative-config=" + json.dumps({"method": "mtp", "num_speculative_tokens": 3})
+LONG_STEPS = "--max-num-batched-tokens=4096"  # which take the masked route
 CASES = {
+    "v32-masked": (V32 | {"num_attention_heads": 16}, [LONG_STEPS]),
+    "glm-masked": (GLM, [LONG_STEPS]),
     "v32-plain": (V32, ["--kv-cache-dtype=fp8-plain"]),
     "v32-flashmla": (V32, ["--decode-backend=flashmla", "--prefill-backend=flashmla"]),
     "v32-mtp": (WITH_MTP, [DRAFTS]),
@@ -70,7 +73,7 @@ def test_decoded_tokens_score_as_they_do_in_a_prompt(tmp_path, name):
     write_tokenizer(tmp_path)
     with Cluster() as cluster:
         sizes = ("--num-pages", 256, "--max-num-seqs", 8, "--max-num-batched-tokens", 1024)
-        router = cluster.serve("--model", tmp_path, "--load-format=dummy", *flags, *sizes)
+        router = cluster.serve("--model", tmp_path, "--load-format=dummy", *sizes, *flags)
         (decode,) = router.workers("decode")
         assert "CUDA graphs" in decode["backends"]["decode_step"]
         for ids in prompt(100), prompt(2500):

@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 
-from baton_kernels.attention.choose import choose_decode, choose_prefill, choose_ragged
-from baton_kernels.attention.reference import TorchRagged
+from baton_kernels.attention.choose import choose_decode, choose_masked, choose_prefill, choose_ragged
+from baton_kernels.attention.reference import TorchMasked, TorchRagged
 from baton_kernels.attention.sdpa import SdpaRagged
 from baton_kernels.batch import Batch, Span
 from baton_kernels.layout import PAGE_SIZE
-from baton_kernels.spec import UnsupportedError
+from baton_kernels.spec import Limits, UnsupportedError
 from tests.kernels.attention_cases import assert_agrees, build, expected, make_spec, make_step, with_holes
 
 pytestmark = pytest.mark.gpu
@@ -150,6 +150,26 @@ def test_the_dense_route_agrees_on_fresh_and_continued_spans(name, qk, vo):
         q, k = (torch.randn(rows, 4, qk, device="cuda").bfloat16() for rows in (tokens, keys))
         v = (torch.randn(keys, 4, 2 * vo, device="cuda") / 10).bfloat16()[..., vo:]
         assert_agrees(ragged(q, k, v, batch), build(TorchRagged, spec)(q.float(), k, v, batch))
+
+
+@pytest.mark.parametrize(
+    ("heads", "qk", "vo", "top_k"), [(16, 192, 128, 2048), (8, 256, 256, 2048), (9, 64, 64, 2048), (2, 128, 128, 99)]
+)
+def test_the_masked_route_agrees_on_fresh_and_continued_spans(heads, qk, vo, top_k):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper card")
+    limits = Limits(tokens=4096, sequences=1, context=20000, logits_bytes=0)
+    spec = replace(make_spec("cuda", heads, top_k=top_k), qk_dim=qk, v_dim=vo, limits=limits)
+    masked, longest = built(choose_masked, "baton", spec), spec.masked_context
+    for count, context in (2, 2), (65, 65), (200, 700), (longest // 6, longest // 6), (130, longest):
+        step = with_holes(make_step(spec, [context], [count], prefill=True))
+        q = torch.randn(count, heads + 1, qk, device="cuda").bfloat16()[:, 1:]
+        # Rows past the end of the keys are NaN.
+        k, v = (torch.full((context + 128, heads, dim), torch.nan, device="cuda").bfloat16() for dim in (qk, vo))
+        k, v = k[:context].normal_(), v[:context].normal_(std=0.1)
+        out = masked(q, k, v, *step[1:])
+        assert_agrees(out, build(TorchMasked, spec)(q.float(), k, v, *step[1:]))
+        assert torch.equal(out, masked(q, k, v, *step[1:]))
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def test_the_start_of_a_long_prompt_may_take_the_dense_way(checkpoint, monkeypat
     whole, cut = Harness(folder), Harness(folder)
     wanted = whole.run(tokens, [5, len(tokens) - 5])
     monkeypatch.setattr(routes, "FEWEST_CUT_OFF", 1)
+    monkeypatch.setattr(routes, "MASKED_SHARE", 0.5)  # as on a card that has no masked route
     assert torch.equal(cut.run(tokens, [5, len(tokens) - 5]), wanted)
     cut.reset()
     assert len(cut.selections(tokens)[0]) == len(tokens) - TOP_K

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from baton_kernels.attention.reference import TorchAttention
+from baton_kernels.attention.reference import TorchAttention, TorchMasked
 from baton_kernels.batch import Batch, Span
 from baton_kernels.cache.reference import TorchCacheOps, dequantise, encode_rows, page_slots, quantise
 from baton_kernels.indexer.reference import TorchIndexer
@@ -89,6 +89,9 @@ def test_attention_skips_empty_slots_and_gives_zeros_for_none():
     torch.testing.assert_close(attention(q, cache, batch, slots), expected)
     torch.testing.assert_close(attention(q, cache, decode_batch(*batch.positions.tolist()), slots), expected)
     torch.testing.assert_close(attention(q[:2], cache, span_batch(Span(0, 2, CONTEXT)), slots[:2]), expected[:2])
+    keys = rows[:, None].expand(-1, 2, -1)
+    masked = TorchMasked(make_spec(), Workspace(CPU))
+    torch.testing.assert_close(masked(q, keys, keys[..., :512], cache, batch, slots), expected)
     assert attention(q[:0], cache, decode_batch(), None).shape == (0, 2, 512)
 
 
@@ -112,10 +115,23 @@ def test_the_earlier_of_equal_scores_is_selected_in_any_tiling(logits_bytes):
 
 def test_ragged_routes_hold_no_more_keys_than_their_back_end_reserved():
     spans = [Span(0, 1, context) for context in (8, 8, 4, 1, 9, 100, 8)]
-    routes = split(span_batch(*spans), make_spec())
+    routes = split(span_batch(*spans), make_spec(), masked_context=0)
     assert [(route.way, [span.context for span in route.batch.spans], route.selects) for route in routes] == [
         ("ragged", [8, 8, 4], False),
         ("ragged", [1], False),
         ("prefill", [9, 100], True),
         ("ragged", [8], False),
     ]
+
+
+def test_a_span_is_masked_as_far_as_it_may_be_if_that_repays_decompressing_its_context():
+    spans = [Span(0, 20, 20), Span(1, 100, 100), Span(2, 16, 64), Span(3, 15, 64), Span(4, 7, 12), Span(5, 50, 120)]
+    routes = split(span_batch(*spans), make_spec(), masked_context=64)
+    assert [(route.way, route.rows.start, route.batch.spans) for route in routes] == [
+        ("masked", 0, (Span(0, 20, 20),)),
+        ("masked", 20, (Span(1, 64, 64),)),
+        ("prefill", 84, (Span(1, 36, 100),)),
+        ("masked", 120, (Span(2, 16, 64),)),
+        ("prefill", 136, tuple(spans[3:])),
+    ]
+    assert all(route.selects for route in routes)

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from baton_kernels.attention.flashinfer_hopper import FlashInferPaged, FlashInferRagged, FlashInferSparse
-from baton_kernels.attention.interface import PagedAttention, RaggedAttention
-from baton_kernels.attention.reference import TorchAttention, TorchRagged
+from baton_kernels.attention.interface import MaskedAttention, PagedAttention, RaggedAttention
+from baton_kernels.attention.reference import TorchAttention, TorchMasked, TorchRagged
 from baton_kernels.attention.sdpa import SdpaRagged
 from baton_kernels.attention.support import require_card
 from baton_kernels.attention.trtllm import TrtllmRagged, TrtllmSparse
@@ -81,6 +81,20 @@ def choose_ragged(prefill_name: str, spec: AttentionSpec, workspace: Workspace) 
         "trtllm": [TrtllmRagged],
     }
     return _first(named[prefill_name], spec, workspace)
+
+
+def choose_masked(prefill_name: str, spec: AttentionSpec, workspace: Workspace) -> MaskedAttention | None:
+    """The masked route. Where there is none, the prefill back end serves its tokens too."""
+    if not spec.top_k:
+        return None
+    if _wants_torch(prefill_name, spec):
+        return TorchMasked(spec, workspace)
+    if prefill_name in ("auto", "baton"):
+        from baton_kernels.attention.hopper.masked import HopperMasked
+
+        with _optional():
+            return HopperMasked(spec, workspace)
+    return None
 
 
 def _wants_torch(name: str, spec: AttentionSpec) -> bool:

@@ -6,8 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from baton_kernels.arithmetic import ceil_div
-from baton_kernels.attention.support import LATENT_DIM, listed_slots, pad_heads, require_rows
+from baton_kernels.attention.support import LATENT_DIM, listed_slots, pad_heads, page_places, require_rows
 from baton_kernels.batch import Batch
 from baton_kernels.cache.choose import choose_cache_ops
 from baton_kernels.layout import PAGE_SIZE, CacheKind, LayerCache
@@ -36,7 +35,6 @@ class GatheredPrefill(ABC):
     def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
         require_rows(self.name, spec, *EVERY_KIND)
         self.spec, self.workspace, self.gather = spec, workspace, choose_cache_ops(spec.device).gather
-        self.order = torch.arange(ceil_div(spec.limits.context, PAGE_SIZE), dtype=torch.int32, device=spec.device)
         workspace.reserve(self.name, *self._scratch(spec.limits.tokens, spec.limits.context))
 
     @abstractmethod
@@ -51,15 +49,13 @@ class GatheredPrefill(ABC):
             return q[..., :LATENT_DIM]
         top_k, padded = self.spec.top_k, pad_heads(q, self.head_block)
         slots = listed_slots(cache, batch, slots, top_k).contiguous()
-        blocks = self.order.new_empty(len(cache.latents))
         results, start = [], 0
         for span, alone in zip(batch.spans, batch.once(GatheredPrefill, lambda: _each_span(batch)), strict=True):
-            part, pages = slice(start, start + span.count), ceil_div(span.context, PAGE_SIZE)
+            part = slice(start, start + span.count)
             keys, positions = self.workspace.take(self.name, *self._scratch(span.count, span.context))
             self.gather(cache, alone, keys)
-            blocks[cache.latent_table[span.sequence, :pages]] = self.order[:pages]
             _to_positions[(span.count,)](
-                slots[part], blocks, positions, top_k, triton.next_power_of_2(top_k), PAGE_SIZE
+                slots[part], page_places(cache, span), positions, top_k, triton.next_power_of_2(top_k), PAGE_SIZE
             )
             results.append(self.attend(padded[part], keys, positions)[:, : q.shape[1]])
             start = part.stop

@@ -34,3 +34,12 @@ class RaggedAttention(Protocol):
         `q` is [tokens, heads, qk_dim]. `k` [keys, heads, qk_dim] and `v` [keys, heads, v_dim] hold the spans'
         contexts one after the other. All may be strided in their first two dimensions.
         """
+
+
+class MaskedAttention(Protocol):
+    name: str
+
+    def __call__(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor
+    ) -> torch.Tensor:
+        """`RaggedAttention` for one span within `spec.masked_context`, whose tokens attend only to their `slots`."""

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton_kernels.arithmetic import ceil_div
+from baton_kernels.attention.support import page_places
 from baton_kernels.batch import Batch, Span
 from baton_kernels.cache.reference import page_slots, read_rows, wide_dtype
 from baton_kernels.layout import PAGE_SIZE, LayerCache
@@ -61,6 +62,11 @@ def _runs(batch: Batch) -> list[tuple[slice, Span]]:
             start = runs.pop()[0].start
         runs.append((slice(start, token + 1), Span(sequence, token + 1 - start, position + 1)))
     return runs if sum(span.count for _, span in runs) >= 2 * len(runs) else []
+
+
+def _positions(cache: LayerCache, span: Span, slots: Tensor) -> Tensor:
+    """Where `slots` stand in the span's context. -1 stays as it is."""
+    return torch.where(slots < 0, slots, page_places(cache, span)[slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE)
 
 
 def _attend_span(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor | None, scale: float, out: Tensor) -> None:
@@ -149,11 +155,7 @@ class TorchAttention:
                 result.copy_(self._attend_slots(queries, cache, chosen))
             return
         pages = cache.latent_table[span.sequence, : ceil_div(span.context, PAGE_SIZE)]
-        positions = None
-        if slots is not None:
-            shift = pages.new_zeros(len(cache.latents) + 1)  # from slot to position; the last entry keeps -1 as it is
-            shift[pages] = (torch.arange(len(pages), dtype=pages.dtype) - pages) * PAGE_SIZE
-            positions = slots + shift[slots // PAGE_SIZE]
+        positions = None if slots is None else _positions(cache, span, slots)
         k, v = self._read(cache, page_slots(pages, span.context), q.shape[2])
         _attend_span(q, k, v, positions, self.scale, out)
 
@@ -193,4 +195,18 @@ class TorchRagged:
         for queries, keys, values, result in spans:
             keys, values = (part.transpose(0, 1).to(self.wide) for part in (keys, values))
             _attend_span(queries, keys, values, None, self.scale, result)
+        return out
+
+
+class TorchMasked:
+    name = "torch"
+
+    def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
+        self.scale = spec.scale
+        self.wide = wide_dtype(spec.device)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, batch: Batch, slots: Tensor) -> Tensor:
+        out = q.new_empty((*q.shape[:2], v.shape[2]))
+        keys, values = (part.transpose(0, 1).to(self.wide) for part in (k, v))
+        _attend_span(q, keys, values, _positions(cache, batch.spans[0], slots), self.scale, out)
         return out

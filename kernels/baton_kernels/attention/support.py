@@ -5,9 +5,10 @@ from types import ModuleType
 
 import torch
 
-from baton_kernels.batch import Batch
+from baton_kernels.arithmetic import ceil_div
+from baton_kernels.batch import Batch, Span
 from baton_kernels.cache.reference import page_slots
-from baton_kernels.layout import CacheKind, LayerCache
+from baton_kernels.layout import PAGE_SIZE, CacheKind, LayerCache
 from baton_kernels.spec import AttentionSpec, UnsupportedError
 
 HOPPER, BLACKWELL = 9, 10  # major compute capabilities
@@ -69,6 +70,14 @@ def listed_slots(cache: LayerCache, batch: Batch, slots: torch.Tensor | None, to
 def packed(slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """`slots` with every -1 at the end, and how many others each token has."""
     return slots.sort(descending=True).values, (slots >= 0).sum(1, dtype=torch.int32)
+
+
+def page_places(cache: LayerCache, span: Span) -> torch.Tensor:
+    """int32 [pages]: where each page of the span's context stands in it. Other pages have any value."""
+    pages = cache.latent_table[span.sequence, : ceil_div(span.context, PAGE_SIZE)]
+    places = pages.new_empty(len(cache.latents))
+    places[pages] = torch.arange(len(pages), dtype=pages.dtype, device=pages.device)
+    return places
 
 
 def span_offsets(batch: Batch) -> torch.Tensor:

@@ -45,5 +45,8 @@ class LatentOps(Protocol):
         others are rotated.
         """
 
+    def prepare(self, index: IndexQueries, batch: Batch) -> Prepared:
+        """The indexer's queries alone."""
+
     def read(self, mixed: torch.Tensor, value_up: torch.Tensor) -> Activations:
         """`mixed` [tokens, heads, latent_dim] through `value_up` [heads, v_dim, latent_dim], heads side by side."""

@@ -42,9 +42,11 @@ class UnfusedLatent:
         absorbed = q.new_empty((*q.shape[:2], self.layout.key_dim))
         per_head(q[..., :nope], key_up, absorbed[..., :latent])
         self.cache.rotate(q[..., nope:], rope, batch, absorbed[..., latent:])
-        if index and self.indexer:
-            return absorbed, self.indexer.prepare(index.q, self._sum(index.weights), index.rope, batch)
-        return absorbed, None
+        return absorbed, self.prepare(index, batch) if index else None
+
+    def prepare(self, index: IndexQueries, batch: Batch) -> Prepared:
+        assert self.indexer
+        return self.indexer.prepare(index.q, self._sum(index.weights), index.rope, batch)
 
     def read(self, mixed: torch.Tensor, value_up: torch.Tensor) -> Activations:
         return Activations(per_head(mixed, value_up.mT).flatten(1).to(self.layout.dtype))

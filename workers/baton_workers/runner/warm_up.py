@@ -18,6 +18,8 @@ def warm_up(runner: Runner, geometry: Geometry, sizes: Sizes, captured_tokens: i
         _run(runner, geometry, sizes, 0, 1)
         return
     largest = min(sizes.tokens, sizes.context)
+    # A second chunk takes the masked route, if the steps are too small for a first one to.
+    _run(runner, geometry, sizes, min(largest, sizes.context - largest), largest)
     for count in (largest, *(count for count in COUNTS if captured_tokens <= count < largest)):
         count = min(count + (count == captured_tokens), largest)  # just too many for a graph
         _run(runner, geometry, sizes, 0, count)

@@ -172,12 +172,14 @@ class AdaptedAttention(Attention):
         self, q: torch.Tensor, for_indexer: list[torch.Tensor], route: Route
     ) -> tuple[torch.Tensor, Prepared | None]:
         absorbed = per_head(q[route.rows], self.key_up.mT) if self.padding else q[route.rows]
-        if not for_indexer or not self.ctx.indexer:
-            return absorbed, None
+        return absorbed, self.index_queries(for_indexer, route) if for_indexer else None
+
+    def index_queries(self, for_indexer: list[torch.Tensor], route: Route) -> Prepared:
+        assert self.ctx.indexer
         every_head = for_indexer[0][route.rows]
         weights = route.batch.once(AdaptedAttention, lambda: every_head.new_ones(every_head.shape[:2]))
         index_q = per_head(every_head, self.index_up) if self.padding else every_head
-        return absorbed, self.ctx.indexer.prepare(index_q, weights, None, route.batch)
+        return self.ctx.indexer.prepare(index_q, weights, None, route.batch)
 
     def read(self, mixed: torch.Tensor) -> Activations:
         heads = per_head(mixed, self.value_up) if self.padding else mixed

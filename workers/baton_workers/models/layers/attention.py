@@ -41,22 +41,39 @@ class Attention(ABC):
         q, for_indexer = self.write(x, cache, batch)
         results = []
         for number, route in enumerate(routes):
-            if route.way == "ragged":
-                rows = q.new_empty((sum(span.context for span in route.batch.spans), cache.layout.key_dim))
-                ctx.cache.gather(cache, route.batch, rows)
-                attended = ctx.ragged(*self.decompress(q[route.rows], rows, route.batch), route.batch)
-                results.append(Activations(attended.flatten(1).to(x.values.dtype)))
+            selects = route.selects and self.indexed
+            if route.way in ("ragged", "masked"):
+                if selects:
+                    selections[number] = self._select(self.index_queries(for_indexer, route), cache, route)
+                results.append(self._attend_decompressed(q[route.rows], cache, route, selections[number]))
                 continue
-            absorbed, index_queries = self.queries(q, for_indexer if route.selects else [], route)
-            if index_queries and ctx.indexer:
-                selections[number] = select(
-                    ctx.indexer, *index_queries, cache, route.batch, ctx.groups.tensor, ctx.spec.top_k
-                )
+            absorbed, index_queries = self.queries(q, for_indexer if selects else [], route)
+            if index_queries:
+                selections[number] = self._select(index_queries, cache, route)
             attend = ctx.decode if route.way == "decode" else ctx.prefill
             results.append(self.read(attend(absorbed, cache, route.batch, selections[number])))
         heads = results[0] if len(results) == 1 else Activations(torch.cat([result.values for result in results]))
         out = ctx.dense.linear(heads, self.output)
         return ctx.groups.tensor.all_reduce(out) if self.splits_heads else out
+
+    def _select(self, queries: Prepared, cache: LayerCache, route: Route) -> torch.Tensor:
+        ctx = self.ctx
+        assert ctx.indexer
+        return select(ctx.indexer, *queries, cache, route.batch, ctx.groups.tensor, ctx.spec.top_k)
+
+    def _attend_decompressed(
+        self, q: torch.Tensor, cache: LayerCache, route: Route, slots: torch.Tensor | None
+    ) -> Activations:
+        ctx, batch = self.ctx, route.batch
+        rows = q.new_empty((sum(span.context for span in batch.spans), cache.layout.key_dim))
+        ctx.cache.gather(cache, batch, rows)
+        heads = self.decompress(q, rows, batch)
+        if slots is None:
+            attended = ctx.ragged(*heads, batch)
+        else:
+            assert ctx.masked
+            attended = ctx.masked(*heads, cache, batch, slots)
+        return Activations(attended.flatten(1).to(cache.layout.dtype))
 
     @abstractmethod
     def write(self, x: Activations, cache: LayerCache, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
@@ -67,6 +84,10 @@ class Attention(ABC):
         self, q: torch.Tensor, for_indexer: list[torch.Tensor], route: Route
     ) -> tuple[torch.Tensor, Prepared | None]:
         """For the route's tokens, queries that score cache rows as they are, and what `indexer.select` takes."""
+
+    @abstractmethod
+    def index_queries(self, for_indexer: list[torch.Tensor], route: Route) -> Prepared:
+        """The second of those alone."""
 
     @abstractmethod
     def read(self, mixed: torch.Tensor) -> Activations:
@@ -103,5 +124,6 @@ def attention_token_bytes(spec: AttentionSpec, value_bytes: int) -> int:
 
 
 def ragged_bytes(spec: AttentionSpec, value_bytes: int) -> int:
-    """The gathered rows of one ragged call, and the keys and values made from them."""
-    return spec.dense_keys * (spec.layout.key_dim + spec.heads * (spec.qk_dim + spec.v_dim)) * value_bytes
+    """The gathered rows of one ragged or masked call, and the keys and values made from them."""
+    keys = max(spec.dense_keys, spec.masked_context)
+    return keys * (spec.layout.key_dim + spec.heads * (spec.qk_dim + spec.v_dim)) * value_bytes

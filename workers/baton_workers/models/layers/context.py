@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from baton_kernels.attention.choose import choose_decode, choose_prefill, choose_ragged
-from baton_kernels.attention.interface import PagedAttention, RaggedAttention
+from baton_kernels.attention.choose import choose_decode, choose_masked, choose_prefill, choose_ragged
+from baton_kernels.attention.interface import MaskedAttention, PagedAttention, RaggedAttention
+from baton_kernels.batch import Batch
 from baton_kernels.cache.choose import choose_cache_ops
 from baton_kernels.cache.interface import CacheOps
 from baton_kernels.dense.choose import choose_dense
@@ -17,6 +18,7 @@ from baton_kernels.latent.interface import LatentOps
 from baton_kernels.spec import AttentionSpec
 from baton_workers.models.interface import LoadOptions, Placement
 from baton_workers.models.layers.rope import RopeSpec, cos_sin
+from baton_workers.models.layers.routes import Route, split
 from baton_workers.parallel.groups import Groups
 
 
@@ -38,6 +40,7 @@ class Context:
     decode: PagedAttention
     prefill: PagedAttention
     ragged: RaggedAttention
+    masked: MaskedAttention | None
 
     @staticmethod
     def choose(spec: AttentionSpec, rope: RopeSpec, fp8: bool, options: LoadOptions) -> "Context":
@@ -57,9 +60,13 @@ class Context:
             decode=choose_decode(options.decode_backend, spec, workspace),
             prefill=choose_prefill(options.prefill_backend, spec, workspace),
             ragged=choose_ragged(options.prefill_backend, spec, workspace),
+            masked=choose_masked(options.prefill_backend, spec, workspace),
         )
+
+    def routes(self, batch: Batch) -> list[Route]:
+        return split(batch, self.spec, self.spec.masked_context if self.masked else 0)
 
     @property
     def backends(self) -> dict[str, str]:
-        operations = ("dense", "cache", "indexer", "decode", "prefill", "ragged")
+        operations = ("dense", "cache", "indexer", "decode", "prefill", "ragged", "masked")
         return {name: getattr(self, name).name for name in operations if getattr(self, name)}

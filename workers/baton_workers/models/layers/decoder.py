@@ -14,7 +14,7 @@ from baton_workers.models.layers.attention import AttentionLayerSpec, Selections
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context
 from baton_workers.models.layers.pools import layer_cache
-from baton_workers.models.layers.routes import Route, split
+from baton_workers.models.layers.routes import Route
 from baton_workers.models.layers.vocabulary import Vocabulary, vocabulary_tensors
 from baton_workers.models.loading.manifest import Entries, Entry, under
 from baton_workers.models.loading.weights import Weights
@@ -117,7 +117,7 @@ class Decoder:
         self, blocks: Sequence[Block], tokens: torch.Tensor, batch: Batch, cache: PagedCache
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The last block's result, and the residual that it has yet to be added to."""
-        routes = split(batch, self.ctx.spec)
+        routes = self.ctx.routes(batch)
         selections: Selections = [None] * len(routes)
         x = residual = self.vocabulary.embed(tokens)
         for block, view in zip(blocks, self._views_of(cache), strict=False):

@@ -137,11 +137,15 @@ class LatentAttention(Attention):
     def queries(
         self, q: torch.Tensor, for_indexer: list[torch.Tensor], route: Route
     ) -> tuple[torch.Tensor, Prepared | None]:
-        index = None
-        if for_indexer:
-            index_q, weight_parts = for_indexer
-            index = IndexQueries(index_q[route.rows], weight_parts[:, route.rows], self.index_rope)
+        index = self._index_inputs(for_indexer, route) if for_indexer else None
         return self.ctx.latent.absorb(q[route.rows], self.key_up, self.rope, index, route.batch)
+
+    def index_queries(self, for_indexer: list[torch.Tensor], route: Route) -> Prepared:
+        return self.ctx.latent.prepare(self._index_inputs(for_indexer, route), route.batch)
+
+    def _index_inputs(self, for_indexer: list[torch.Tensor], route: Route) -> IndexQueries:
+        index_q, weight_parts = for_indexer
+        return IndexQueries(index_q[route.rows], weight_parts[:, route.rows], self.index_rope)
 
     def read(self, mixed: torch.Tensor) -> Activations:
         return self.ctx.latent.read(mixed, self.value_up)

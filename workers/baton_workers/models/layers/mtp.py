@@ -10,7 +10,6 @@ from baton_workers.models.layers.attention import Selections
 from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.decoder import Block, BlockSpec, Decoder, block_name
 from baton_workers.models.layers.pools import layer_cache
-from baton_workers.models.layers.routes import split
 from baton_workers.models.loading.manifest import Entries, Entry, under
 from baton_workers.models.loading.weights import Weights
 from baton_workers.parallel.groups import Groups
@@ -45,7 +44,7 @@ class MtpLayer:
 
     def forward(self, tokens: torch.Tensor, state: DraftState, batch: Batch, cache: PagedCache) -> DraftState:
         residual = self._joined(tokens, state.hidden)
-        routes = split(batch, self.ctx.spec)
+        routes = self.ctx.routes(batch)
         selections: Selections = [None] * len(routes)
         keeps_selection = self.shares_selection and batch.decode_tokens > 0
         if keeps_selection:

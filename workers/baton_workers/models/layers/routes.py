@@ -8,8 +8,9 @@ from baton_kernels.batch import Batch, Span
 from baton_kernels.indexer.chunks import pack
 from baton_kernels.spec import AttentionSpec
 
-Way = Literal["decode", "ragged", "prefill"]
+Way = Literal["decode", "ragged", "masked", "prefill"]
 FEWEST_CUT_OFF = 1024  # tokens, which repay the launches of a route of their own
+MASKED_SHARE = 4  # a span repays the decompressing of a context up to this many times its length
 
 
 class Route(NamedTuple):
@@ -21,7 +22,7 @@ class Route(NamedTuple):
     selects: bool  # false when its tokens attend to their whole contexts
 
 
-def split(batch: Batch, spec: AttentionSpec) -> list[Route]:
+def split(batch: Batch, spec: AttentionSpec, masked_context: int) -> list[Route]:
     """Routes that cover the batch in order, so that each one's tensors are slices of the step's."""
     routes = []
     start = batch.decode_tokens
@@ -31,34 +32,40 @@ def split(batch: Batch, spec: AttentionSpec) -> list[Route]:
         context = max(int(batch.positions[:start].max()), 0) + 1 if on_cpu else batch.max_context
         part = Batch(batch.positions[:start], batch.sequences[:start], context)
         routes.append(Route("decode", slice(0, start), part, spec.top_k > 0 and (context > spec.top_k or not on_cpu)))
-    for way, spans in _runs(batch.spans, spec):
+    for way, spans in _runs(batch.spans, spec, masked_context):
         rows = slice(start, start + sum(span.count for span in spans))
         # Copies, because Triton compiles another variant for a pointer that is not aligned.
         positions, sequences = batch.positions[rows].clone(), batch.sequences[rows].clone()
         part = Batch(positions, sequences, max(span.context for span in spans), tuple(spans))
-        routes.append(Route(way, rows, part, way == "prefill" and spec.top_k > 0))
+        routes.append(Route(way, rows, part, way != "ragged" and spec.top_k > 0))
         start = rows.stop
     return routes
 
 
-def _cut_where_dense_ends(spans: tuple[Span, ...], spec: AttentionSpec) -> Iterator[Span]:
-    """The start of a long prompt attends to everything, which the dense way does several times as fast."""
-    for span in spans:
-        sparse = span.context - spec.dense_context
-        if sparse > 0 and span.count - sparse >= FEWEST_CUT_OFF:
-            yield Span(span.sequence, span.count - sparse, spec.dense_context)
-            yield Span(span.sequence, sparse, span.context)
-        else:
-            yield span
+def _pieces(span: Span, spec: AttentionSpec, masked_context: int) -> list[tuple[Way, Span]]:
+    """The start of a long prompt attends to most of its context, which the dense ways do several times as fast."""
+    start, end = span.context - span.count, min(span.context, masked_context)
+    way: Way
+    if span.context <= spec.dense_context:
+        return [("ragged", span)]
+    if end - start >= max(spec.top_k, end // MASKED_SHARE, 1):
+        way = "masked"
+    elif spec.dense_context - start >= FEWEST_CUT_OFF:
+        way, end = "ragged", spec.dense_context
+    else:
+        return [("prefill", span)]
+    first = way, Span(span.sequence, end - start, end)
+    return [first, ("prefill", span._replace(count=span.context - end))] if end < span.context else [first]
 
 
-def _runs(spans: tuple[Span, ...], spec: AttentionSpec) -> Iterator[tuple[Way, list[Span]]]:
-    for short, neighbours in groupby(
-        _cut_where_dense_ends(spans, spec), lambda span: span.context <= spec.dense_context
-    ):
-        run = list(neighbours)
-        if short:
+def _runs(spans: tuple[Span, ...], spec: AttentionSpec, masked_context: int) -> Iterator[tuple[Way, list[Span]]]:
+    pieces = (piece for span in spans for piece in _pieces(span, spec, masked_context))
+    for way, neighbours in groupby(pieces, lambda piece: piece[0]):
+        run = [span for _, span in neighbours]
+        if way == "ragged":
             for chunk in pack([span.context for span in run], spec.dense_keys):
-                yield "ragged", run[chunk.start : chunk.stop]
+                yield way, run[chunk.start : chunk.stop]
+        elif way == "masked":
+            yield from ((way, [span]) for span in run)
         else:
-            yield "prefill", run
+            yield way, run
