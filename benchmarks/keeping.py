@@ -124,8 +124,12 @@ class Parts:
 
     def conversations(self, cluster: Cluster) -> Figures:
         """Every conversation takes its turn before any has its next. The first turns are not timed."""
-        routers = {"with": cluster.serve(*self._flags, *self._tier), "without": cluster.serve(*self._flags)}
-        return {f"tokens_per_second_{name}": self._converse(router) for name, router in routers.items()}
+        figures = {}
+        for name, tier in [("with", self._tier), ("without", ())]:
+            router = cluster.serve(*self._flags, *tier)
+            figures[f"tokens_per_second_{name}"] = self._converse(router)
+            router.stop()
+        return figures
 
     def _converse(self, router: Endpoint) -> float:
         histories = [self.prompt(POOLS * self.settings.tokens // CONVERSATIONS) for _ in range(CONVERSATIONS)]
