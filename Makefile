@@ -4,7 +4,8 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[gpu]')
 PINS := $(if $(GPU),.venv/constraints-gpu.txt,constraints.txt)
 INSTALL := $(BIN)/pip install --quiet --constraint $(PINS) --editable
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+# Files are taken in order, or the slow ones, which have few tests, would all come last.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The core of each room, without the tests that start processes.
 QUICK := api cache/test_ledger.py engine kernels models/test_agreement.py models/test_invariance.py \
 	runner/test_rules.py server/test_routes.py text

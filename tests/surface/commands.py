@@ -56,6 +56,7 @@ def command_facts():
         usage = subprocess.check_output([sys.executable, "-m", "baton_server", command, "--help"], text=True)
         for flag in re.findall(r"^  (--[\w-]+)", usage, re.MULTILINE):
             facts[f"{command} {flag}"].add("in the help")
+        defaults = _parsed(kind)
         for name, field in kind.model_fields.items():
             spelled = field.alias or name
             flag, variable = "--" + spelled.replace("_", "-"), "BATON_" + spelled.upper()
@@ -67,7 +68,7 @@ def command_facts():
             for text, argument in _spellings(flag, field):
                 if from_flag := _parsed(kind, [argument]):
                     known.add(f"takes {text}")
-                    if from_flag == _parsed(kind, variables={variable: text}) != _parsed(kind):
+                    if from_flag == _parsed(kind, variables={variable: text}) != defaults:
                         known.add(f"is {variable}")
     return facts
 

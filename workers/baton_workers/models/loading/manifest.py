@@ -97,7 +97,7 @@ def by_head(heads: Iterable[range], width: int) -> tuple[range, ...]:
 
 def require_whole_blocks(entries: dict[str, Entry], group: Group) -> None:
     """An fp8 block has one scale, so it cannot be shared by two ranks."""
-    for name, entry in entries.items():
+    for entry, name in {entry: name for name, entry in entries.items()}.items():  # most are alike
         if entry.held_as != "matrix":
             continue
         cuts = {edge for part in entry.ranges for edge in (part.start, part.stop)} - {entry.shape[entry.dim]}
