@@ -2,8 +2,6 @@
 
 A block takes 128 queries of one head. One warp fetches keys and values, and two warpgroups each attend with half of
 the queries. They take turns at the tensor cores, so that one's softmax runs during the other's products.
-
-A query's mask has four words for every 128 keys, one for each of the lanes that hold its scores.
 """
 
 import math
@@ -17,12 +15,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Tiles
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from baton_kernels import ptx
+from baton_kernels.attention.hopper.masks import apply_mask, load_mask, make_masks
 from baton_kernels.attention.hopper.softmax import NO_SCORE
 from baton_kernels.attention.hopper.tile import Shared
 from baton_kernels.attention.support import HOPPER, page_places, require, require_card
 from baton_kernels.batch import Batch
-from baton_kernels.cache.triton_kernels import PAGE_SIZE
 from baton_kernels.layout import LayerCache
 from baton_kernels.spec import AttentionSpec
 from baton_kernels.workspace import Workspace
@@ -30,32 +27,13 @@ from baton_kernels.workspace import Workspace
 ROWS = gl.constexpr(64)  # queries of one warpgroup
 PIECE = gl.constexpr(64)  # values of a key in one copy
 STAGES = gl.constexpr(2)
-LANES, MASKED_KEYS = gl.constexpr(4), gl.constexpr(128)
-MASK_THREADS = gl.constexpr(128)
 HEADS_TOGETHER = 4  # whose keys stay in L2 while all their queries pass
 KEYS_IN_TILE = {(64, 64): 128, (128, 128): 128, (192, 128): 128, (256, 256): 64}  # by the widths of a key and a value
 
 
-@gluon.jit
-def _bit_of(key: gl.tensor) -> gl.tensor:
-    """In a product's result, a lane holds two neighbours of every eight columns."""
-    return key % MASKED_KEYS // 8 * 2 + key % 2
-
-
-@gluon.jit
-def _make_masks(
-    slots: gl.tensor, places: gl.tensor, masks: gl.tensor, TOP_K: gl.constexpr, LIST: gl.constexpr, WORDS: gl.constexpr
-) -> None:
-    row, words = gl.program_id(0).to(gl.int64), ptx.allocate(WORDS)
-    word = gl.arange(0, WORDS, gl.BlockedLayout([4], [32], [4], [0]))
-    listed = gl.arange(0, LIST, gl.BlockedLayout([8], [32], [4], [0]))
-    slot = gl.load(slots + row * TOP_K + listed, listed < TOP_K, -1)
-    ptx.take(words, word)
-    key = gl.load(places + slot // PAGE_SIZE, slot >= 0, 0) * PAGE_SIZE + (slot & PAGE_SIZE - 1)
-    gl.thread_barrier()
-    ptx.set_bits(words, key // MASKED_KEYS * LANES + key // 2 % LANES, (slot >= 0).to(gl.int32) << _bit_of(key))
-    gl.thread_barrier()
-    gl.store(masks + row * WORDS + word, ptx.take(words, word))
+@gluon.constexpr_function
+def _product(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -71,25 +49,25 @@ def _release(barriers: Shared, tile: gl.tensor) -> None:
 
 
 @gluon.jit
-def _fetch_keys(k: Tiles, ring: gl.tuple, head: gl.tensor, tile: gl.tensor) -> None:
-    keys, landed, used = ring
-    PIECES: gl.constexpr = keys.shape[0] // STAGES
+def _fetch_tile(source: Tiles, ring: gl.tuple, head: gl.tensor, tile: gl.tensor) -> None:
+    pieces, landed, used = ring
+    PIECES: gl.constexpr = pieces.shape[0] // STAGES
     stage = tile & STAGES - 1
     _await(used, tile + STAGES)  # the lap before; a fresh barrier counts as having passed it
-    mbarrier.expect(landed.index(stage), PIECES * k.block_type.nbytes)
+    mbarrier.expect(landed.index(stage), PIECES * source.block_type.nbytes)
     for piece in gl.static_range(PIECES):
-        start = [tile * keys.shape[1], (head * PIECES + piece) * keys.shape[2]]
-        tma.async_copy_global_to_shared(k, start, landed.index(stage), keys.index(stage * PIECES + piece))
+        start = [tile * pieces.shape[1], (head * PIECES + piece) * pieces.shape[2]]
+        tma.async_copy_global_to_shared(source, start, landed.index(stage), pieces.index(stage * PIECES + piece))
 
 
 @gluon.jit
 def _fetch(k: Tiles, v: Tiles, keys: gl.tuple, values: gl.tuple, head: gl.tensor, tiles: gl.tensor) -> None:
     """Keys are needed one tile ahead of values."""
-    _fetch_keys(k, keys, head, 0)
+    _fetch_tile(k, keys, head, 0)
     for tile in range(tiles):
         if tile + 1 < tiles:
-            _fetch_keys(k, keys, head, tile + 1)
-        _fetch_keys(v, values, head, tile)
+            _fetch_tile(k, keys, head, tile + 1)
+        _fetch_tile(v, values, head, tile)
 
 
 @gluon.jit
@@ -103,25 +81,9 @@ def _start_scores(queries: Shared, keys: Shared, tile: gl.tensor, SIDE: gl.const
     return scores
 
 
-@gluon.constexpr_function
-def _product(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
 @gluon.jit
-def _load_mask(masks: gl.tensor, tile: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
-    return gl.load(masks + tile * KEYS // MASKED_KEYS * LANES)
-
-
-@gluon.jit
-def _softmax(
-    scores: gl.tensor, mask: gl.tensor, tile: gl.tensor, highest: gl.tensor, total: gl.tensor, scale: gl.tensor
-) -> gl.tuple:
+def _softmax(scores: gl.tensor, highest: gl.tensor, total: gl.tensor, scale: gl.tensor) -> gl.tuple:
     """The tile's weights, the decay of the earlier ones, and the next `highest` and `total`."""
-    KEYS: gl.constexpr = scores.shape[1]
-    bits = 1 << _bit_of(gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout)))
-    mask >>= _bit_of(tile * KEYS)
-    scores = gl.where(mask[:, None] & bits[None, :] != 0, scores, float("-inf"))
     moved = gl.maximum(highest, gl.max(scores, 1) * scale)
     decay, weights = gl.exp2(highest - moved), gl.exp2(scores * scale - moved[:, None])
     return weights, decay, moved, total * decay + gl.sum(weights, 1)
@@ -129,11 +91,11 @@ def _softmax(
 
 @gluon.jit
 def _attend(
-    queries: Shared, arrived: Shared, keys: gl.tuple, values: gl.tuple, turns: Shared, masks: gl.tensor,
-    out: gl.tensor, first: gl.tensor, count: gl.tensor, tiles: gl.tensor, scale: gl.tensor, WORDS: gl.constexpr,
-    OUT_STRIDE: gl.constexpr, SIDE: gl.constexpr, TURNS: gl.constexpr,
-) -> None:  # fmt: skip
+    shared: gl.tuple, task: gl.tuple, scale: gl.tensor, WORDS: gl.constexpr, HEADS: gl.constexpr, SIDE: gl.constexpr
+) -> None:
     """A tile's scores and the sums of the tile before it are started together."""
+    queries, arrived, keys, values, turns = shared
+    masks, out, head, first, count, tiles = task
     key_tiles, keys_landed, keys_used = keys
     value_tiles, values_landed, values_used = values
     KEYS: gl.constexpr = value_tiles.shape[1]
@@ -142,30 +104,28 @@ def _attend(
     SUMMED: gl.constexpr = gl.SliceLayout(1, _product(V_DIM))
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, _product(V_DIM), 2)
     first += SIDE * ROWS
-    masks += gl.minimum(first + gl.arange(0, ROWS, SCORED), count - 1) * WORDS + ptx.lane() % LANES
+    masks += gl.minimum(first + gl.arange(0, ROWS, SCORED), count - 1) * WORDS
     highest, total = gl.full([ROWS], NO_SCORE, gl.float32, SCORED), gl.zeros([ROWS], gl.float32, SCORED)
     sums = gl.zeros([ROWS, V_DIM], gl.float32, _product(V_DIM))
 
-    mask = _load_mask(masks, 0, KEYS)
+    mask = load_mask(masks, 0)
     mbarrier.wait(arrived, 0)
     _await(keys_landed, 0)
     scores = hopper.warpgroup_mma_wait(0, deps=[_start_scores(queries, key_tiles, 0, SIDE)])
     _release(keys_used, 0)
-    weights, decay, highest, total = _softmax(scores, mask, 0, highest, total, scale)
+    weights, decay, highest, total = _softmax(apply_mask(scores, mask, 0), highest, total, scale)
     operand = gl.convert_layout(weights.to(gl.bfloat16), OPERAND, assert_trivial=True)
     for tile in range(1, tiles):
-        mask = _load_mask(masks, tile, KEYS)
+        mask = load_mask(masks, tile * KEYS)
         _await(keys_landed, tile)
         _await(values_landed, tile - 1)
-        if TURNS:
-            mbarrier.wait(turns.index(SIDE), tile + SIDE & 1)
+        mbarrier.wait(turns.index(SIDE), tile + SIDE & 1)  # side 0 passes its fresh barrier, and so goes first
         scoring = _start_scores(queries, key_tiles, tile, SIDE)
         summing = hopper.warpgroup_mma(operand, value_tiles.index(tile - 1 & STAGES - 1), sums, is_async=True)
-        if TURNS:
-            mbarrier.arrive(turns.index(1 - SIDE))
+        _release(turns, 1 - SIDE)
         scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
         _release(keys_used, tile)
-        weights, decay, highest, total = _softmax(scores, mask, tile, highest, total, scale)
+        weights, decay, highest, total = _softmax(apply_mask(scores, mask, tile * KEYS), highest, total, scale)
         sums, operand = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
         _release(values_used, tile - 1)
         sums *= gl.convert_layout(decay, SUMMED, assert_trivial=True)[:, None]
@@ -175,9 +135,8 @@ def _attend(
 
     sums *= gl.convert_layout(gl.where(total > 0, 1.0 / total, 0.0), SUMMED, assert_trivial=True)[:, None]
     row, column = first + gl.arange(0, ROWS, SUMMED), gl.arange(0, V_DIM, gl.SliceLayout(0, _product(V_DIM)))
-    gl.store(
-        (out + row.to(gl.int64) * OUT_STRIDE)[:, None] + column[None, :], sums.to(gl.bfloat16), (row < count)[:, None]
-    )
+    out += (row.to(gl.int64) * HEADS + head) * V_DIM
+    gl.store(out[:, None] + column[None, :], sums.to(gl.bfloat16), (row < count)[:, None])
 
 
 @gluon.jit
@@ -199,11 +158,10 @@ def _ring(source: Tiles, PIECES: gl.constexpr) -> gl.tuple:
 @gluon.jit(do_not_specialize=["count", "context"])
 def _attend_masked(
     q: Tiles, k: Tiles, v: Tiles, masks: gl.tensor, out: gl.tensor, count: gl.tensor, context: gl.tensor,
-    scale: gl.tensor, HEADS: gl.constexpr, PIECES: gl.constexpr, WORDS: gl.constexpr, TURNS: gl.constexpr,
+    scale: gl.tensor, HEADS: gl.constexpr, PIECES: gl.constexpr, WORDS: gl.constexpr,
 ) -> None:  # fmt: skip
     """The last queries have the most keys, and start first."""
     KEYS: gl.constexpr = v.block_type.shape[0]
-    V_DIM: gl.constexpr = v.block_type.shape[1]
     head = gl.program_id(2) * gl.num_programs(0) + gl.program_id(0)
     first = (gl.num_programs(1) - 1 - gl.program_id(1)) * (2 * ROWS)
     tiles = gl.cdiv(gl.minimum(context - count + first + 2 * ROWS, context), KEYS)
@@ -216,49 +174,11 @@ def _attend_masked(
     for piece in gl.static_range(2 * PIECES):
         start = [first + piece // PIECES * ROWS, (head * PIECES + piece % PIECES) * PIECE]
         tma.async_copy_global_to_shared(q, start, arrived, queries.index(piece))
-    out += head * V_DIM
+    shared, task = (queries, arrived, keys, values, turns), (masks, out, head, first, count, tiles)
     gl.warp_specialize(
         [
-            (
-                _attend,
-                (
-                    queries,
-                    arrived,
-                    keys,
-                    values,
-                    turns,
-                    masks,
-                    out,
-                    first,
-                    count,
-                    tiles,
-                    scale,
-                    WORDS,
-                    HEADS * V_DIM,
-                    0,
-                    TURNS,
-                ),
-            ),
-            (
-                _attend,
-                (
-                    queries,
-                    arrived,
-                    keys,
-                    values,
-                    turns,
-                    masks,
-                    out,
-                    first,
-                    count,
-                    tiles,
-                    scale,
-                    WORDS,
-                    HEADS * V_DIM,
-                    1,
-                    TURNS,
-                ),
-            ),
+            (_attend, (shared, task, scale, WORDS, HEADS, 0)),
+            (_attend, (shared, task, scale, WORDS, HEADS, 1)),
             (_fetch, (k, v, keys, values, head, tiles)),
         ],
         worker_num_warps=[4, 1],
@@ -273,7 +193,6 @@ def _tiles(heads: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
 
 class HopperMasked:
     name = "baton"
-    turns, together = True, HEADS_TOGETHER
 
     def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
         require_card("masked", spec, HOPPER)
@@ -281,17 +200,16 @@ class HopperMasked:
         widths = spec.qk_dim, spec.v_dim
         require("masked", widths in KEYS_IN_TILE, f"keys and values of widths among {list(KEYS_IN_TILE)}", widths)
         self.scale, self.keys = spec.scale * math.log2(math.e), KEYS_IN_TILE[widths]
-        self.words = max(4 * MASK_THREADS.value, triton.next_power_of_2(triton.cdiv(spec.masked_context, 32)))
+        self.longest = spec.masked_context
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor
     ) -> torch.Tensor:
-        (count, heads, qk_dim), (span,), top_k = q.shape, batch.spans, slots.shape[1]
-        places, masks = batch.once(HopperMasked, lambda: page_places(cache, span)), slots.new_empty((count, self.words))
-        _make_masks[(count,)](slots.contiguous(), places, masks, top_k, triton.next_power_of_2(top_k), self.words)
-        out, together = q.new_empty((count, *v.shape[1:])), math.gcd(heads, self.together)
+        (count, heads, qk_dim), (span,) = q.shape, batch.spans
+        masks = make_masks(slots, batch.once(HopperMasked, lambda: page_places(cache, span)), self.longest)
+        out, together = q.new_empty((count, *v.shape[1:])), math.gcd(heads, HEADS_TOGETHER)
         _attend_masked[together, triton.cdiv(count, 2 * ROWS.value), heads // together](
             _tiles(q, ROWS.value, PIECE.value), _tiles(k, self.keys, PIECE.value), _tiles(v, self.keys, v.shape[2]),
-            masks, out, count, span.context, self.scale, heads, qk_dim // PIECE.value, self.words, self.turns,
+            masks, out, count, span.context, self.scale, heads, qk_dim // PIECE.value, masks.shape[1],
         )  # fmt: skip
         return out
