@@ -24,8 +24,7 @@ BLOCK = 128  # an fp8 matrix has a scale for each square of this side
 FP8_SPREAD = 64  # e4m3 reaches 448, seven times as far
 FP8_MAX = 448
 SPECIAL_TOKENS = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "pad_token": "<|pad|>"}  # ids 0, 1 and 2
-# Each branch adds little to the residual stream, so that rounding does not grow from layer to layer and two servers'
-# log-probabilities can be compared.
+# Attention is sharp at these gains, so rounding grows from layer to layer. Compare log-probabilities on few layers.
 ATTENTION_GAIN, MLP_GAIN = 0.5, 0.2
 LOGIT_SPREAD = 2
 
