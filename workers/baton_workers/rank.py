@@ -91,7 +91,9 @@ def assemble_engine(
     scheduler = Scheduler(Holds(rank.cache, pools), sizes.tokens, sizes.sequences, drafts)
     inbox = Inbox(scheduler, rank.cache, LazyGrammars(folder, sizes.vocabulary).start)
     engines = rank.placement.groups.engines
-    return inbox, EngineLoop(inbox, scheduler, runner, send, Pace(engines) if engines.size > 1 else None)
+    loop = EngineLoop(inbox, scheduler, runner, send, Pace(engines) if engines.size > 1 else None)
+    rank.model.after_layer = loop.beat
+    return inbox, loop
 
 
 def _run_engine(rank: startup.Rank, runner: Runner, jobs: Channel[Command], folder: Path) -> None:

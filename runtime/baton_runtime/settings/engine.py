@@ -56,7 +56,7 @@ class EngineSettings(Settings):
     speculative_config: Speculation = Field(
         default=None, description='drafts to verify, as in {"method": "mtp", "num_speculative_tokens": 3}, or ngram'
     )
-    stuck_seconds: float = Field(default=60, ge=1, description="a step longer than this marks a worker unhealthy")
+    stuck_seconds: float = Field(default=60, ge=1, description="so long without progress marks a worker unhealthy")
 
     @property
     def uses_mtp(self) -> bool:

@@ -47,6 +47,11 @@ class EngineLoop:
         self._previous = (step, self._runner.draw(self._scheduler.masks(step))) if step else None
         self._idle = not (step or previous)
 
+    def beat(self) -> None:
+        """Show the front end that a step is getting on. On a CPU, one can take minutes."""
+        if time.monotonic() - self._sent_at >= HEARTBEAT_SECONDS:
+            self._send_update(Update(running=self._sent_running, stage=self._stage))
+
     def _plan(self) -> Step | None:
         step = self._scheduler.plan()
         if self._pace is None:
@@ -64,9 +69,13 @@ class EngineLoop:
         return RETRY_SECONDS if self._scheduler.has_work or self._pace else HEARTBEAT_SECONDS
 
     def _report(self) -> None:
-        update, now = self._scheduler.take_update(), time.monotonic()
+        update = self._scheduler.take_update()
         update.stage = self._stage
-        has_news = update != Update(running=self._sent_running)
-        if has_news or now - self._sent_at >= HEARTBEAT_SECONDS:
-            self._send(update)
-            self._sent_running, self._sent_at = update.running, now
+        if update != Update(running=self._sent_running):
+            self._send_update(update)
+        else:
+            self.beat()
+
+    def _send_update(self, update: Update) -> None:
+        self._send(update)
+        self._sent_running, self._sent_at = update.running, time.monotonic()

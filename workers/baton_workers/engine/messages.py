@@ -75,7 +75,7 @@ class Failure(Struct):
 
 
 class Update(Struct, omit_defaults=True):
-    """What has happened since the last one. An engine whose loop turns sends several a second, with news or not."""
+    """What has happened since the last one. An engine that is not stuck sends several a second, with news or not."""
 
     outputs: list[tuple[int, Output]] = []  # by the job's number
     failures: list[Failure] = []

@@ -1,5 +1,6 @@
 """What the rest of a worker asks of a model family."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
@@ -62,6 +63,7 @@ class PagedCache(Protocol):
 
 class Model(Protocol):
     backends: dict[str, str]  # operation -> the back end that serves it
+    after_layer: Callable[[], None]  # the engine sets it, so that a slow step is not taken for a hung one
 
     def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
         """Write the int32 `tokens` into the cache, and return their final hidden states [tokens, hidden].

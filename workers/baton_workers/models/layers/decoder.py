@@ -1,6 +1,6 @@
 """The pre-norm residual stack: an embedding, blocks of attention and MLP, a norm and the head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -97,6 +97,7 @@ class Decoder:
         self.vocabulary = Vocabulary(config, ctx.dense, ctx.groups.tensor, weights)
         self.layers = [Block(spec, self.eps, ctx, weights, block_name(layer)) for layer, spec in enumerate(blocks)]
         self.norm = weights.tensor(FINAL_NORM)
+        self.after_layer: Callable[[], None] = lambda: None
         self._cache: PagedCache | None = None
         self._views: list[LayerCache] = []
 
@@ -122,6 +123,7 @@ class Decoder:
         x = residual = self.vocabulary.embed(tokens)
         for block, view in zip(blocks, self._views_of(cache), strict=False):
             x = block(x, residual, view, batch, routes, selections)
+            self.after_layer()
         return x, residual
 
     def _views_of(self, cache: PagedCache) -> list[LayerCache]:

@@ -1,5 +1,7 @@
 """V4's forward pass. Its residual is several streams, which hyper-connections lead into and out of each layer."""
 
+from collections.abc import Callable
+
 import torch
 
 from baton_kernels.batch import Batch
@@ -58,6 +60,7 @@ class Decoder:
         self.vocabulary = Vocabulary(ctx.config, ctx.dense, ctx.groups.tensor, weights)
         self.layers = [Block(ctx, weights, layer) for layer in range(ctx.config.num_hidden_layers)]
         self.connection = _read_connection(ctx.config, weights, "hc_head", "norm")
+        self.after_layer: Callable[[], None] = lambda: None
 
     def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
         advance, y = self.ctx.hyper.advance, None
@@ -67,6 +70,7 @@ class Decoder:
             y = block.attention(x, cache, batch)
             residual, x = advance(residual, y, block.experts_connection)
             y = block.experts(x, tokens, batch)
+            self.after_layer()
         return advance(residual, y, self.connection)[1].values
 
     def fill(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> None:
