@@ -1,5 +1,7 @@
 """A mixture of experts. The expert group splits the routed ones, and the shared one is a split MLP."""
 
+from functools import cache
+
 import torch
 
 from baton_kernels.batch import Batch
@@ -72,10 +74,7 @@ class MoeSpec:
             yield "mlp.gate.e_score_correction_bias", Entry((self.experts,), "float32")
         if self.shared:
             yield from self.shared.tensors(groups)
-        mine = self.share(groups)
-        for expert in range(self.experts):
-            parts = mine.parts(expert)
-            yield from under(f"mlp.experts.{expert}", mlp_tensors(self.hidden, self.width, parts, routed=True))
+        yield from _routed_tensors(self.hidden, self.width, self.experts, self.share(groups))
 
     def share(self, groups: Groups) -> ExpertShare:
         return ExpertShare.of(groups, self.experts, self.width, self.fp8)
@@ -123,6 +122,15 @@ class MixtureOfExperts:
         choices = self.dense.route(everyones, self.router, self.experts, dispatch.positions())
         routed = self.dense.experts(everyones, choices, self.experts)
         return dispatch.combine(routed, self.shared.partial(x) if self.shared else None)
+
+
+@cache
+def _routed_tensors(hidden: int, width: int, experts: int, mine: ExpertShare) -> list[tuple[str, Entry]]:
+    """Made once for all layers: sizing goes through some 45,000 of them for each layout that it tries."""
+    entries: list[tuple[str, Entry]] = []
+    for expert in range(experts):
+        entries += under(f"mlp.experts.{expert}", mlp_tensors(hidden, width, mine.parts(expert), routed=True))
+    return entries
 
 
 def _form(weights: Weights, mlp: str) -> tuple[tuple[int, ...], bool]:
