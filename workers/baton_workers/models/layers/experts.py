@@ -1,7 +1,5 @@
 """A mixture of experts. The expert group splits the routed ones, and the shared one is a split MLP."""
 
-from functools import cache
-
 import torch
 
 from baton_kernels.batch import Batch
@@ -10,7 +8,7 @@ from baton_workers.models.layers.config import DecoderConfig
 from baton_workers.models.layers.context import Context
 from baton_workers.models.layers.mlp import MlpSpec, keep_stack, mlp_tensors
 from baton_workers.models.loading.fields import Count, CountOrZero, Flag, LayerKinds, Number, per_layer
-from baton_workers.models.loading.manifest import Entries, Entry, ExpertShare, under
+from baton_workers.models.loading.manifest import Entries, Entry, ExpertShare, routed_experts
 from baton_workers.models.loading.weights import Weights
 from baton_workers.parallel.dispatch import Dispatch
 from baton_workers.parallel.groups import Groups
@@ -74,7 +72,8 @@ class MoeSpec:
             yield "mlp.gate.e_score_correction_bias", Entry((self.experts,), "float32")
         if self.shared:
             yield from self.shared.tensors(groups)
-        yield from _routed_tensors(self.hidden, self.width, self.experts, self.share(groups))
+        expert = mlp_tensors(self.hidden, self.width, parts=None)
+        yield from routed_experts("mlp.experts", self.experts, self.share(groups), *expert)
 
     def share(self, groups: Groups) -> ExpertShare:
         return ExpertShare.of(groups, self.experts, self.width, self.fp8)
@@ -122,15 +121,6 @@ class MixtureOfExperts:
         choices = self.dense.route(everyones, self.router, self.experts, dispatch.positions())
         routed = self.dense.experts(everyones, choices, self.experts)
         return dispatch.combine(routed, self.shared.partial(x) if self.shared else None)
-
-
-@cache
-def _routed_tensors(hidden: int, width: int, experts: int, mine: ExpertShare) -> list[tuple[str, Entry]]:
-    """Made once for all layers: sizing goes through some 45,000 of them for each layout that it tries."""
-    entries: list[tuple[str, Entry]] = []
-    for expert in range(experts):
-        entries += under(f"mlp.experts.{expert}", mlp_tensors(hidden, width, mine.parts(expert), routed=True))
-    return entries
 
 
 def _form(weights: Weights, mlp: str) -> tuple[tuple[int, ...], bool]:

@@ -16,10 +16,10 @@ from baton_workers.parallel.groups import Groups
 GATE_UP_DOWN = "gate_proj", "up_proj", "down_proj"
 
 
-def mlp_tensors(hidden: int, width: int, parts: tuple[range, ...] | None, routed: bool = False) -> Entries:
-    yield "gate_proj.weight", Entry((width, hidden), "matrix", 0, parts, routed)
-    yield "up_proj.weight", Entry((width, hidden), "matrix", 0, parts, routed)
-    yield "down_proj.weight", Entry((hidden, width), "matrix", 1, parts, routed)
+def mlp_tensors(hidden: int, width: int, parts: tuple[range, ...] | None) -> Entries:
+    yield "gate_proj.weight", Entry((width, hidden), "matrix", 0, parts)
+    yield "up_proj.weight", Entry((width, hidden), "matrix", 0, parts)
+    yield "down_proj.weight", Entry((hidden, width), "matrix", 1, parts)
 
 
 def read_mlp(weights: Weights, prefix: str, names: tuple[str, str, str] = GATE_UP_DOWN) -> tuple[Weight, Weight]:

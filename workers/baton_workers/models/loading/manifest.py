@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Literal, NamedTuple
 
 from baton_kernels.arithmetic import ceil_div
@@ -88,6 +89,16 @@ class ExpertShare(NamedTuple):
 
     def parts(self, expert: int) -> tuple[range, ...]:
         return (self.columns,) if expert in self.numbers else ()
+
+
+@cache
+def routed_experts(prefix: str, count: int, mine: ExpertShare, *mlp: tuple[str, Entry]) -> list[tuple[str, Entry]]:
+    """`mlp`'s tensors for each expert. Made once for all layers: sizing lists some 45,000 for each layout it tries."""
+    return [
+        (f"{prefix}.{expert}.{name}", entry._replace(parts=mine.parts(expert), routed=True))
+        for expert in range(count)
+        for name, entry in mlp
+    ]
 
 
 def by_head(heads: Iterable[range], width: int) -> tuple[range, ...]:

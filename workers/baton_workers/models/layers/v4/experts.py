@@ -10,7 +10,7 @@ from baton_kernels.mixture.interface import Gate, Mlp
 from baton_workers.models.layers.mlp import read_mlp
 from baton_workers.models.layers.v4.config import Config
 from baton_workers.models.layers.v4.context import Context
-from baton_workers.models.loading.manifest import Entries, Entry, ExpertShare, share, under
+from baton_workers.models.loading.manifest import Entries, Entry, ExpertShare, routed_experts, share, under
 from baton_workers.models.loading.weights import Weights, stack
 from baton_workers.parallel.dispatch import Dispatch
 from baton_workers.parallel.groups import Groups
@@ -27,20 +27,17 @@ def expert_tensors(config: Config, layer: int, groups: Groups) -> Entries:
         yield "gate.bias", Entry((experts,), "float32")
     unit, units = (WEIGHT_BLOCK, "fp8 blocks") if config.fp8 else (1, "rows")
     columns = share(groups.tensor, config.intermediate_size, f"{units} in the shared expert", unit)
-    yield from under("shared_experts", _mlp_tensors(config, "matrix", (columns,), routed=False))
+    yield from under("shared_experts", _mlp_tensors(config, "matrix", (columns,)))
     mine = ExpertShare.of(groups, experts, config.intermediate_size, config.fp8)
-    for expert in range(experts):
-        parts = mine.parts(expert)
-        yield from under(f"experts.{expert}", _mlp_tensors(config, "fp4" if config.fp4 else "matrix", parts, True))
+    expert = _mlp_tensors(config, "fp4" if config.fp4 else "matrix", parts=None)
+    yield from routed_experts("experts", experts, mine, *expert)
 
 
-def _mlp_tensors(
-    config: Config, held_as: Literal["matrix", "fp4"], parts: tuple[range, ...] | None, routed: bool
-) -> Entries:
+def _mlp_tensors(config: Config, held_as: Literal["matrix", "fp4"], parts: tuple[range, ...] | None) -> Entries:
     hidden, width = config.hidden_size, config.intermediate_size
-    yield "w1.weight", Entry((width, hidden), held_as, 0, parts, routed)
-    yield "w3.weight", Entry((width, hidden), held_as, 0, parts, routed)
-    yield "w2.weight", Entry((hidden, width), held_as, 1, parts, routed)
+    yield "w1.weight", Entry((width, hidden), held_as, 0, parts)
+    yield "w3.weight", Entry((width, hidden), held_as, 0, parts)
+    yield "w2.weight", Entry((hidden, width), held_as, 1, parts)
 
 
 class MixtureOfExperts:
