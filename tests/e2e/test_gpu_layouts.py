@@ -1,11 +1,13 @@
 """Each layout on real NCCL and in CUDA graphs, with all its ranks on one card."""
 
+import numpy as np
 import pytest
 
 from testkit.checkpoints import greedy, make_checkpoint
 from testkit.client import open_stream, tokens_of
 from testkit.cluster import Cluster
-from tests.e2e.answers import COUNT, prompt, together
+from testkit.share import v32_share, write_share
+from tests.e2e.answers import COUNT, complete, prompt, together
 from tests.e2e.test_gpu import EXACT
 
 pytestmark = pytest.mark.gpu
@@ -32,6 +34,27 @@ def test_two_tensor_parallel_ranks_give_transformers_tokens(tmp_path, case):
         assert "connected by nccl" in worker.log()
         assert ("all-reduce: symmetric memory" in worker.log()) == ("--disable-custom-all-reduce" not in flags)
         assert "CUDA graphs" in worker.log()
+
+
+def scores(worker, ids):
+    (choice,) = complete(worker, ids, max_tokens=0, echo=True, logprobs=0)["choices"]
+    return np.array(choice["logprobs"]["token_logprobs"], float)
+
+
+def test_at_true_widths_two_tensor_parallel_ranks_score_a_long_prompt_as_one_does(tmp_path):
+    """Its first step takes the masked route, and its second the sparse one. Two ranks split the indexer's rows."""
+    step, top_k = 4096, 2048
+    folder, ids = write_share(v32_share(layers=1), tmp_path), prompt(step + 2000)
+    with Cluster() as cluster:
+        flags = ("--model", folder, "--num-pages", 256, "--max-num-seqs", 1, "--max-num-batched-tokens", step)
+        one, two = cluster.worker("both", *flags), cluster.worker("both", *flags, "-tp=2", "--gpus=0,0")
+        wanted, ours = scores(one.wait_ready(), ids), scores(two.wait_ready(), ids)
+        after_another_start = scores(one, prompt(top_k // 2) + ids[top_k // 2 :])
+        assert "masked: baton" in two.log()
+    for places in slice(top_k, step), slice(step, None):
+        ranks_apart, starts_apart = (np.abs(each - wanted)[places].mean() for each in (ours, after_another_start))
+        print(f"{places}: two ranks move a score by {ranks_apart:.4f}, and another start by {starts_apart:.4f}")
+        assert ranks_apart < starts_apart / 5
 
 
 @pytest.mark.parametrize("kind", ["v32", "v4"])
