@@ -1,5 +1,6 @@
 """What is kept so that it need not be made again: prefixes in host memory, weights, and pages that travel early."""
 
+import itertools
 import os
 import signal
 
@@ -12,6 +13,7 @@ from tests.e2e.answers import COUNT, complete, prompt, tokens
 
 EXACT = ("--dtype", "float32", "--kv-cache-dtype", "unquantized", "--max-num-seqs", 4, "--max-num-batched-tokens", 256)
 ON_A_CARD = pytest.param("v32", "cuda", marks=pytest.mark.gpu)
+BETWEEN_CARDS = [pytest.param("cuda", transport, marks=pytest.mark.gpu) for transport in ("socket", "nixl")]
 
 
 def cached_tokens(answer):
@@ -56,22 +58,29 @@ def test_a_second_worker_holds_no_second_copy_of_the_experts(tmp_path):
         assert min(shared) > kept / 2 > 50e6
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_pages_reach_the_decode_cache_while_the_prompt_is_computed_and_each_travels_once(device, tmp_path):
+@pytest.mark.parametrize(("device", "transport"), [("cpu", "mapped"), *BETWEEN_CARDS])
+def test_pages_reach_the_decode_cache_while_the_prompt_is_computed_and_each_travels_once(device, transport, tmp_path):
+    if transport == "nixl":
+        pytest.importorskip("nixl")
     folder = make_checkpoint("v32", tmp_path)
     ids, page = prompt(3000), 64 * 2 * (32 + 16 + 32) * 4  # two layers of float32 latent, RoPE and indexer values
-    with Cluster() as cluster:
+    with Cluster(env={"UCX_TLS": "tcp,cuda_copy", "UCX_NET_DEVICES": "lo"}) as cluster:
         router = cluster.router()
         flags = ("--model", folder, "--device", device, *EXACT, "--num-pages", 128)
         prefill = cluster.worker("prefill", *flags, router=router)
-        decode = cluster.worker("decode", *flags, *(["--transport=socket"] * (device == "cuda")), router=router)
+        decode = cluster.worker("decode", *flags, "--transport", transport, router=router)
         router.wait_ready(workers=2)
 
         def pages_pulled():
             return decode.metric("baton:handoff_bytes_total") / page
 
-        complete(router, prompt(3000, seed=1), max_tokens=1)  # which ends in prefill, and so has no handoff
-        wait_until(pages_pulled, "pages to come early")
+        def pages_come_early():
+            """A card may finish a prompt before the two caches have met."""
+            complete(router, prompt(3000, next(seeds)), max_tokens=1)  # which ends in prefill, and so has no handoff
+            return pages_pulled()
+
+        seeds = itertools.count(1)
+        wait_until(pages_come_early, "pages to come early")
         router.wait_idle()
         early = pages_pulled()
 
