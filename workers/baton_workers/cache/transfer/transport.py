@@ -1,5 +1,6 @@
 """Three ways to read another cache's pages. Each blocks, so each peer has a thread to run them on."""
 
+import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ START_SECONDS = 60.0  # for the peer's agent
 POLL_SECONDS = 0.0005
 IDLE_MICROSECONDS = 10_000  # traffic ends the pause at once
 MESSAGE_BYTES = 16 << 20
+# Without RDMA, UCX copies pages through the host a segment at a time. Its own segments of 8 KB make copies so small
+# that each waits for a turn on a busy GPU, and then next to nothing travels during prefill.
+TCP_SEGMENT = "1M"
 
 
 class Transport(Protocol):
@@ -108,6 +112,8 @@ class NixlAgent:
             import nixl
         except ImportError as error:
             raise OSError(f"NIXL needs Baton's `nixl` extra ({error})") from None
+        for variable in ("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"):
+            os.environ.setdefault(variable, TCP_SEGMENT)
         self.agent, self.regions = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[])), regions
         # The wrapper's own settings give the progress thread no pause, so it would spin on a core for ever.
         config = nixl.nixlAgentConfig()
