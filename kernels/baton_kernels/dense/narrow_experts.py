@@ -24,6 +24,7 @@ ONE_WAVE = 2  # blocks for each multiprocessor. With no more than these, all sta
 # A depth of so few steps never fills a pipeline, so a block takes a run of tiles.
 SHALLOW_STEPS, SHALLOW_STAGES, LONGEST_RUN, SHALLOW_BLOCKS = 4, 3, 8, 2
 AHEAD_VALUES = 32768  # of a block's weights. What all blocks ask for in advance must stay in L2 until they read it
+KEPT_BYTES = 8 << 20  # results of up to this size stay in L2 for their sum. More would crowd the weights out
 
 
 @triton.jit
@@ -76,7 +77,7 @@ def _shallow_product(
     x: tl.tensor, x_scales: tl.tensor, pitch: tl.tensor, w: tl.tensor, w_scales: tl.tensor, out: tl.tensor,
     width: tl.tensor, counts: tl.tensor, members: tl.tensor, tiles: tl.tensor, shared_tiles: tl.tensor,
     tokens: tl.tensor, run: tl.tensor, ahead: tl.tensor, STEPS: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr, EVICTION: tl.constexpr,
 ) -> None:  # fmt: skip
     """The way down from a narrow expert. A block keeps its rows of `x`, and goes through a `run` of weight tiles."""
     DEPTH: tl.constexpr = STEPS * GROUP
@@ -107,7 +108,7 @@ def _shallow_product(
             a = tl.load(w + (column * DEPTH + step * GROUP + along[None, :]))
             scale = scales[step] * tl.load(w_scales + column_tile * COLUMNS // GROUP * STEPS + step)
             total += tl.dot(a, inputs[step]) * scale[None, :]
-        tl.store(rows + column, total, live[None, :])
+        tl.store(rows + column, total, live[None, :], eviction_policy=EVICTION)
 
 
 def up(x: Rows, weight: Weight, lists: Lists, multiprocessors: int) -> torch.Tensor:
@@ -135,7 +136,7 @@ def down(x: Rows, weight: Weight, lists: Lists, dtype: torch.dtype, multiprocess
     _shallow_product[1, triton.cdiv(column_tiles, run), len(lists.tiles)](
         *x, x.pitch, weight.values, weight.scales, out, width, lists.counts, lists.members, lists.tiles,
         lists.shared_tiles, len(lists.places), run, AHEAD_VALUES, steps, lists.tile, COLUMNS, SHALLOW_STAGES,
-        launch_pdl=chain.overlaps(out.device),
+        "evict_last" if out.nbytes <= KEPT_BYTES else "", launch_pdl=chain.overlaps(out.device),
     )  # fmt: skip
     return out
 

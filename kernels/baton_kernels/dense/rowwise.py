@@ -189,7 +189,8 @@ def _combine(
     total = tl.zeros([BLOCK], tl.float32)
     for rank in tl.static_range(COPIES):
         place = tl.load(places + token * COPIES + rank).to(tl.int64)
-        row = tl.load(y + place * width + column, (column < width) & (place >= 0), 0.0).to(tl.float32)
+        wanted = (column < width) & (place >= 0)
+        row = tl.load(y + place * width + column, wanted, 0.0, eviction_policy="evict_first").to(tl.float32)
         total += row * tl.load(weights + token * TOP_K + rank) if rank < TOP_K else row
     if addend is not None:
         total += tl.load(addend + token * width + column, column < width)
