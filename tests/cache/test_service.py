@@ -38,7 +38,7 @@ from baton_workers.cache.messages import (
 )
 from baton_workers.cache.pools import Pool
 from baton_workers.cache.transfer import peer
-from testkit.cluster import PATIENCE_SECONDS, wait_until
+from testkit.cluster import NIXL_BY_TCP, PATIENCE_SECONDS, wait_until
 
 SECRET = "secret"
 POOLS = Pool("latents", (0, 1), 256, page_rows=1), Pool("keys", (0,), 128, page_rows=1)
@@ -59,7 +59,7 @@ class Cache:
         self.process = lifetime.spawn(
             "baton_workers.cache",
             CacheSettings(port=self.port, cluster_secret=SECRET, **settings),
-            env={"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"},
+            env=NIXL_BY_TCP,
         )
 
     def listening(self):

@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from testkit.checkpoints import greedy, make_checkpoint
-from testkit.cluster import Cluster, wait_until
+from testkit.cluster import NIXL_BY_TCP, Cluster, wait_until
 from tests.e2e.answers import COUNT, complete, prompt, tokens
 
 EXACT = ("--dtype", "float32", "--kv-cache-dtype", "unquantized", "--max-num-seqs", 4, "--max-num-batched-tokens", 256)
 ON_A_CARD = pytest.param("v32", "cuda", marks=pytest.mark.gpu)
-BETWEEN_CARDS = [pytest.param("cuda", transport, marks=pytest.mark.gpu) for transport in ("socket", "nixl")]
+TRANSPORTS_ON_A_CARD = [pytest.param("cuda", transport, marks=pytest.mark.gpu) for transport in ("socket", "nixl")]
 
 
 def cached_tokens(answer):
@@ -58,13 +58,13 @@ def test_a_second_worker_holds_no_second_copy_of_the_experts(tmp_path):
         assert min(shared) > kept / 2 > 50e6
 
 
-@pytest.mark.parametrize(("device", "transport"), [("cpu", "mapped"), *BETWEEN_CARDS])
+@pytest.mark.parametrize(("device", "transport"), [("cpu", "mapped"), *TRANSPORTS_ON_A_CARD])
 def test_pages_reach_the_decode_cache_while_the_prompt_is_computed_and_each_travels_once(device, transport, tmp_path):
     if transport == "nixl":
         pytest.importorskip("nixl")
     folder = make_checkpoint("v32", tmp_path)
     ids, page = prompt(3000), 64 * 2 * (32 + 16 + 32) * 4  # two layers of float32 latent, RoPE and indexer values
-    with Cluster(env={"UCX_TLS": "tcp,cuda_copy", "UCX_NET_DEVICES": "lo"}) as cluster:
+    with Cluster(env=NIXL_BY_TCP) as cluster:
         router = cluster.router()
         flags = ("--model", folder, "--device", device, *EXACT, "--num-pages", 128)
         prefill = cluster.worker("prefill", *flags, router=router)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from testkit.checkpoints import TOP_K, greedy, make_checkpoint, reference_logits
-from testkit.cluster import Cluster, alive, wait_until
+from testkit.cluster import NIXL_BY_TCP, Cluster, alive, wait_until
 from tests.e2e.answers import COUNT, complete, prompt, together, tokens
 
 EXACT = ("--device", "cpu", "--kv-cache-dtype", "unquantized", "--num-pages", 64)
@@ -68,7 +68,7 @@ def test_a_request_is_served_across_two_caches(transport, tmp_path):
     if transport == "nixl":
         pytest.importorskip("nixl")
     folder = make_checkpoint("v32", tmp_path)
-    with Cluster(env={"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}) as cluster:
+    with Cluster(env=NIXL_BY_TCP) as cluster:
         router = cluster.router()
         _, decode = (
             cluster.worker(role, "--model", folder, *EXACT, "--transport", transport, router=router)

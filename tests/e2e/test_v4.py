@@ -8,7 +8,7 @@ import pytest
 
 from testkit.checkpoints import TOP_K, greedy, make_checkpoint
 from testkit.client import stream, tokens_of
-from testkit.cluster import Cluster, wait_until
+from testkit.cluster import NIXL_BY_TCP, Cluster, wait_until
 from tests.e2e.answers import COUNT, complete, prompt, together, tokens
 from tests.e2e.legs import direct, request, tokens_made
 
@@ -84,7 +84,7 @@ def test_windows_and_state_cross_between_two_caches(folder, cases, transport, ra
     if transport == "nixl":
         pytest.importorskip("nixl")
     prompts, wanted = cases
-    with Cluster(env={"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}) as cluster:
+    with Cluster(env=NIXL_BY_TCP) as cluster:
         router, flags = cluster.router(), ("--model", folder, *EXACT, "--num-pages", 32, "--transport", transport)
         cluster.worker("prefill", *flags, "--tensor-parallel-size", ranks, router=router)
         decode = cluster.worker("decode", *flags, router=router)
