@@ -1,6 +1,7 @@
 """Which of a peer's replicas each replica reads. The GPUs are simulated by CPU memory that has PCI bus ids."""
 
 import random
+import subprocess
 from collections import Counter
 from types import SimpleNamespace
 
@@ -52,3 +53,11 @@ def test_a_transport_reads_from_the_replica_with_the_same_bus_id(monkeypatch):
     )
     MappedTransport(ours, peer).read([Copy(0, 0, 1)], deadline=0)
     assert [region.buffer[0] for region in ours] == [10, 11, 12]
+
+
+@pytest.mark.gpu
+def test_a_gpus_bus_id_is_the_one_that_nvidia_smi_reports():
+    from baton_workers.cache.memory import cuda
+
+    query = ["nvidia-smi", f"--id={cuda.uuid(0)}", "--query-gpu=pci.bus_id", "--format=csv,noheader"]
+    assert subprocess.check_output(query, text=True).strip().lower() == f"{cuda.pci_bus_id(0)}.0"
