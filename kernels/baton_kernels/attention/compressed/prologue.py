@@ -181,10 +181,10 @@ def _load_heads(q: tl.tensor, stride: int, block: tl.tensor, HEADS: tl.constexpr
 
 @triton.jit(do_not_specialize=["splits", "positions", "sequences"])
 def prepare_queries(
-    q: tl.tensor, stride: int, eps: float, out: tl.tensor, index_q: tl.tensor, index_stride: int, weights: PartialsArg,
-    splits: int, index_out: tl.tensor, scaled_weights: tl.tensor, compressors: tl.tuple, cos_sin: tl.tensor,
-    positions: tl.tensor, sequences: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCKS: tl.constexpr,
-    INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr, ROPE: tl.constexpr,
+    q: tl.tensor, stride: int, eps: tl.tensor, out: tl.tensor, index_q: tl.tensor, index_stride: int,
+    weights: PartialsArg, splits: int, index_out: tl.tensor, scaled_weights: tl.tensor, compressors: tl.tuple,
+    cos_sin: tl.tensor, positions: tl.tensor, sequences: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
+    BLOCKS: tl.constexpr, INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr, ROPE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, role = tl.program_id(0), tl.program_id(1)
     position = tl.load(positions + token)
