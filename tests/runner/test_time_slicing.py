@@ -13,7 +13,7 @@ from testkit.engine import local_engine
 from tests.engine.simulation import AllDrafts
 from tests.runner.test_drafts import EXACT, devices, edge_case_jobs, prompt, speculating, tokens_of
 
-FLAGS = EXACT | {"num_pages": 64, "max_num_batched_tokens": 400}
+FLAGS = EXACT | {"num_pages": 64, "max_num_batched_tokens": 400, "max_num_seqs": 9}
 
 
 def run(engine):
@@ -36,10 +36,15 @@ def run(engine):
         early = engine.submit(jobs)
         while not all(engine.outputs[number] for number in early):
             engine.step()
+        # The others may all finish while a busy machine compiles the grammar, so this one is there to keep decoding.
+        (endless,) = engine.submit([Job("endless", prompt(5), 1500, SamplingParams(seed=8))])
+        while not engine.outputs[endless]:
+            engine.step()
         sampling = SamplingParams(seed=7)
         late = [Job("two chunks", prompt(600, 1), 8, sampling), replace(jobs[4], prompt=prompt(150, 2))]
         late.append(Job("scored", prompt(140, 3), 8, sampling, logprobs=1, prompt_logprobs=True))
         outputs = engine.run(late)
+        engine.abort(endless)
         while not all(engine.outputs[number][-1].finish for number in early):
             engine.step()
     return [*outputs, *(engine.outputs[number] for number in early)], num_between
