@@ -18,6 +18,7 @@ DEFAULT_ITL_STEPS = 4
 MIN_DEFAULT_ITL_SECONDS = 0.035  # Shorter slices would cost throughput, since each handover idles the GPUs briefly.
 # Without its CUDA graph, a step with so few prefill tokens would take longer to launch than to run, so it never pauses.
 MAX_UNPAUSED_TOKENS = 128
+MAX_UNTIMED_STEPS = 15  # Timing a decode step lengthens it, so few are timed while no prefill runs between them.
 
 
 class Timer(Protocol):
@@ -83,6 +84,7 @@ class TimeSlicer:
         self._decode_time = StepTime()
         self._layer_seconds = 0.0  # of the latest layer that has been timed
         self._used_seconds = 0.0  # by a time slice, if that was the last thing to run
+        self._untimed_steps = 0
         # Each timer is read only once later work has been launched, so that the device stays busy.
         self._decode_timer: Timer | None = None
         self._layer_timer: Timer | None = None
@@ -111,7 +113,10 @@ class TimeSlicer:
     def timing(self, plan: StepPlan) -> Iterator[None]:
         """Wrap the launch and the sampling of a step that does not pause, to learn how long a decode step takes."""
         shape = plan.shape
-        timer = None if shape.has_multi_token_chunks or not shape.num_decodes else self._start_timer()
+        is_slicing = self._used_seconds > 0 or self._allowed_seconds is not None
+        is_due = is_slicing or not self._decode_time.seconds or self._untimed_steps >= MAX_UNTIMED_STEPS
+        timer = self._start_timer() if is_due and shape.num_decodes and not shape.has_multi_token_chunks else None
+        self._untimed_steps = 0 if timer else self._untimed_steps + 1
         yield
         if timer:
             timer.stop()
