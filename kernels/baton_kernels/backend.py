@@ -208,19 +208,16 @@ def select_indexer(spec: AttentionSpec, workspace: Workspace) -> Indexer:
     if spec.device.type != "cuda":
         return TorchIndexer(spec, workspace)
     from baton_kernels.indexer.gpu import TritonIndexer
-    from baton_kernels.invariant import InvariantIndexer
 
-    return (InvariantIndexer if spec.policy.batch_invariant else TritonIndexer)(spec, workspace)
+    return TritonIndexer(spec, workspace)
 
 
 def select_candidate_indexer(spec: AttentionSpec, workspace: Workspace, blocks: CandidateBlocks) -> CandidateIndexer:
     if spec.device.type != "cuda":
         return TorchCandidateIndexer(spec, workspace, blocks)
     from baton_kernels.indexer.candidates import TritonCandidateIndexer
-    from baton_kernels.invariant import InvariantCandidateIndexer
 
-    build = InvariantCandidateIndexer if spec.policy.batch_invariant else TritonCandidateIndexer
-    return build(spec, workspace, blocks)
+    return TritonCandidateIndexer(spec, workspace, blocks)
 
 
 def select_mla(spec: AttentionSpec, fp8: bool, norm: NormOps, cache: KVCacheOps, indexer: Indexer | None) -> MlaOps:

@@ -76,4 +76,4 @@ def test_every_kernel_of_a_step_compiles_and_fits_the_shared_memory(name):
     assert "_sample" in kernels
     assert ("select_slots" in kernels) == ("default" not in name or "--index-topk" in name)
     assert ("_attend_masked" in kernels) == (name == "sm_90 v32")
-    assert ({"_gather", "_score_candidates", "_read_shifted", "write_entries"} <= {*kernels}) == ("v41" in name)
+    assert ({"_gather", "_score_candidates", "read_shifted", "write_entries"} <= {*kernels}) == ("v41" in name)

@@ -22,7 +22,19 @@ fake_gpu = pytest.importorskip("testkit.fake_gpu")
 
 # The decoding sequences and the prefill tokens of each step.
 STEPS = [(1, 0), (3, 0), (0, 2), (2, 17), (0, 100), (1, 256), (3, 700), (0, 4096)]
-GEMMS = {"_split_k_gemm", "_serial_k_gemm", "_gemm_sm90", "_grouped_gemm", "_grouped_gemm_short_k", "_mxfp4_gemm"}
+GEMMS = {
+    *("_split_k_gemm", "split_k_gemm_sm90", "_serial_k_gemm", "_gemm_sm90", "absorb_queries", "project_values"),
+    *(
+        "_grouped_gemm",
+        "_grouped_gemm_short_k",
+        "_gate_up_sm90",
+        "_mxfp4_gemm",
+        "mxfp4_gemm_small_m",
+        "mxfp4_gemm_sm90",
+    ),
+}
+# These take decode and prefill tokens in different tiles, and are written to sum in one order.
+INDEXERS = {"score_decode", "score_prefill"}
 # These compute no sum of floats, other than that of split-K partials, which is in order.
 ORDER_FREE = {"_reduce_and_quantize", "_sort_by_expert", "_resolve", "_accept", "_process_logits"}
 
@@ -63,7 +75,7 @@ def trace(config, deterministic):
 @pytest.mark.parametrize("config", [V32, V4, V41, DEFAULT_MODEL], ids=["v32", "v4", "v41", "default"])
 def test_only_the_gemms_tiles_depend_on_the_step(config):
     varying, torch_ops = trace(config, deterministic=True)
-    assert varying <= GEMMS | ORDER_FREE
+    assert varying <= GEMMS | INDEXERS | ORDER_FREE
     # The default model's batched GEMMs have one non-zero term in each sum.
     assert torch_ops & {"mm", "matmul", "addmm", "linear", "bmm", "sum", "mean"} == (
         {"bmm"} if config is DEFAULT_MODEL else set()
@@ -72,7 +84,7 @@ def test_only_the_gemms_tiles_depend_on_the_step(config):
 
 def test_without_the_flag_other_kernels_do():
     varying, torch_ops = trace(V32, deterministic=False)
-    assert {"_attend_paged_fp8", "score_decode", "write_kv"} <= varying and "bmm" in torch_ops
+    assert {"_attend_paged_fp8", "write_kv"} <= varying and "bmm" in torch_ops
 
 
 @pytest.mark.parametrize(

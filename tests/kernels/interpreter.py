@@ -101,8 +101,9 @@ def interpret(capability=ADA):
         get_device_properties=lambda _: SimpleNamespace(multi_processor_count=NUM_SMS),
         **dict.fromkeys(["Stream", "stream", "current_stream"], mock.MagicMock()),
     )
+    plain_gemm = mock.patch("baton_kernels.gemm.split_k_sm90.supports", lambda _: False)
     try:
-        with gpu, CudaOnCpu(), np.errstate(all="ignore"):
+        with gpu, plain_gemm, CudaOnCpu(), np.errstate(all="ignore"):
             yield launched
     finally:
         language.restore()

@@ -7,7 +7,7 @@ from baton_kernels.hyper_connections.reference import TorchHyperConnections
 from baton_kernels.norm.interface import NormWeights
 from baton_kernels.spec import BackendPolicy
 from tests.kernels.gemm_cases import assert_near, dequantized_rows
-from tests.kernels.interpreter import small
+from tests.kernels.interpreter import interpreted, small
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +27,7 @@ WIDTHS = [(4096, torch.bfloat16, 0.006), (160, torch.float32, 1e-5)]
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "dtype", "error"),
-    [*((tokens, *width) for width in WIDTHS for tokens in (1, 33, 700)), small(3, *WIDTHS[1])],
+    [*((tokens, *width) for width in WIDTHS for tokens in (1, 33, 700, 8200)), small(3, *WIDTHS[1])],
 )
 def test_the_first_sublayer_a_later_one_and_the_head_read_what_the_reference_does(tokens, hidden, dtype, error):
     torch.manual_seed(0)
@@ -43,6 +43,12 @@ def test_the_first_sublayer_a_later_one_and_the_head_read_what_the_reference_doe
                 assert_near(ours, expected, error)
         assert_near(dequantized_rows(x.quantized), x.values, 0.04)
         y = torch.randn_like(x.values)
+
+
+@interpreted
+def test_the_kernels_of_a_large_step_take_a_small_one_too(monkeypatch):
+    monkeypatch.setattr("baton_kernels.hyper_connections.gpu.TritonHyperConnections.max_small_batch", 0)
+    test_the_first_sublayer_a_later_one_and_the_head_read_what_the_reference_does(3, *WIDTHS[1])
 
 
 @pytest.mark.parametrize(

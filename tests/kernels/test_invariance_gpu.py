@@ -31,7 +31,7 @@ pytestmark = pytest.mark.gpu
 
 CUDA, BF16, FP8 = torch.device("cuda"), torch.bfloat16, torch.float8_e4m3fn
 INVARIANT = BackendPolicy(batch_invariant=True)
-STEP_SIZES = (1, 3, 17, 40, 100, 256, 300, 1100)
+STEP_SIZES = (1, 3, 12, 17, 40, 100, 256, 300, 1100)
 MANY = 2500
 
 

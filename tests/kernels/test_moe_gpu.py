@@ -38,7 +38,9 @@ def sqrt_softplus_router(hashed):
     return RouterWeights(gate, None if hashed else bias, routing, table if hashed else None)
 
 
-@pytest.mark.parametrize(("tokens", "hashed"), [(1, False), (19, True), (19, False), (300, True)])
+@pytest.mark.parametrize(
+    ("tokens", "hashed"), [(1, False), (19, True), (19, False), (35, False), (300, True), (700, False)]
+)
 @pytest.mark.parametrize(("make_weight", "width", "error"), [(fp4, 256, 0.006), (fp4, 384, 0.006), (fp8, 256, 0.07)])
 def test_a_ranks_experts_give_the_reference_sum(tokens, hashed, make_weight, width, error):
     check_experts(tokens, hashed, make_weight, width, error)
@@ -85,10 +87,8 @@ def test_fp4_experts_take_sigmoid_routing_and_need_no_clamp(tokens):
     assert_near(ops.forward(x, router, packed, positions), expected, 0.006)
 
 
-@pytest.mark.parametrize("count", [8, 256], ids=["few rows", "many rows"])
+@pytest.mark.parametrize("count", [8, 16, 64, 256])
 def test_every_fp4_number_is_read_exactly_at_small_scales_and_large(count):
-    from baton_kernels.moe.mxfp4 import gemm as kernels
-
     torch.manual_seed(0)
     ops, weight = select_moe(CUDA, BackendPolicy(), overlap_shared=True), fp4(256, 256, exponents=(80, 150))
     experts = ExpertWeights(*ops.pack(MlpWeights(*stack_experts([(weight, weight)], 1)), torch.bfloat16), first=0)
@@ -97,7 +97,7 @@ def test_every_fp4_number_is_read_exactly_at_small_scales_and_large(count):
         rows[:1], None, RoutingConfig(1, "sqrt_softplus", renormalize=True, scale=1), zeros[:1, None]
     )
     lists = ops.route(Activations(rows[:count]), one_expert, experts, zeros, zeros).dispatch
-    columns = [kernels.grouped_gemm(chunk, experts.down, lists, gated=False) for chunk in rows.split(count)]
+    columns = [ops._mxfp4_gemm(chunk, experts.down, lists, gated=False) for chunk in rows.split(count)]
     assert torch.equal(torch.cat(columns).float().T, dequantize_weight(weight))
 
 

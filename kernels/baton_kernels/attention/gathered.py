@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import next_power_of_2
 from baton_kernels.attention.support import LATENT_DIM, explicit_slots, pad_heads, page_indices, require_kv_layout
 from baton_kernels.batch import Batch
 from baton_kernels.kv_cache.gpu import TritonKVCacheOps
@@ -55,7 +56,7 @@ class GatheredPrefill(ABC):
             keys, positions = self.workspace.take(self.name, *self._scratch(span.count, span.context))
             self.gather(cache, span_batch, keys)
             _to_positions[(span.count,)](
-                slots[tokens], page_indices(cache, span), positions, top_k, triton.next_power_of_2(top_k), PAGE_SIZE
+                slots[tokens], page_indices(cache, span), positions, top_k, next_power_of_2(top_k), PAGE_SIZE
             )
             results.append(self.attend(padded[tokens], keys, positions)[:, : q.shape[1]])
             start = tokens.stop

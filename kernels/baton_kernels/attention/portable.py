@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div, next_power_of_2
 from baton_kernels.attention.support import num_kv_splits
 from baton_kernels.batch import Batch
 from baton_kernels.common.device import sm_count
@@ -116,7 +117,7 @@ def _merge(
 
 
 def _width(count: int) -> int:
-    return max(16, triton.next_power_of_2(count))
+    return max(16, next_power_of_2(count))
 
 
 class PortableAttention:
@@ -141,8 +142,8 @@ class PortableAttention:
         source, top_k = (cache.latent_table, 0) if slots is None else (slots.contiguous(), slots.shape[1])
         width = _width(layout.latent_dim)
         tile = max(16, min(PAGE_SIZE, TILE_BYTES // (width * q.itemsize)))
-        head_blocks = triton.cdiv(heads, HEAD_BLOCK)
-        max_splits = min(self.max_splits, triton.cdiv(top_k or batch.max_context, PAGE_SIZE))
+        head_blocks = ceil_div(heads, HEAD_BLOCK)
+        max_splits = min(self.max_splits, ceil_div(top_k or batch.max_context, PAGE_SIZE))
         splits = num_kv_splits(tokens * head_blocks, self.max_ctas, max_splits)
         partials, lse = self.workspace.take(self.name, *self.scratch)
         value_scale = layout.value_scale

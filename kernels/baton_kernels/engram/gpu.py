@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.attention.compressed.layout import PagedRows
 from baton_kernels.batch import Batch
 from baton_kernels.common.device import sm_count
@@ -117,10 +118,10 @@ class TritonEngram:
 
     def __init__(self, device: torch.device) -> None:
         self._side_stream = torch.cuda.Stream(device)
-        self._gather_ctas = triton.cdiv(sm_count(device), SMS_PER_GATHER_CTA)
+        self._gather_ctas = ceil_div(sm_count(device), SMS_PER_GATHER_CTA)
 
     def hash(self, tokens: torch.Tensor, ngrams: NgramHash, history: PagedRows, batch: Batch) -> torch.Tensor:
-        (tables, heads), count, ctas = ngrams.primes.shape, len(batch), triton.cdiv(len(batch), HASH_TOKENS)
+        (tables, heads), count, ctas = ngrams.primes.shape, len(batch), ceil_div(len(batch), HASH_TOKENS)
         rows = ngrams.primes.new_empty(tables, count, heads)
         paged = history.pages.view(torch.int32), history.table, history.table.shape[1]
         step = *paged, batch.positions, batch.sequences, count, history.page_rows, HASH_TOKENS
@@ -134,7 +135,7 @@ class TritonEngram:
         out = rows.new_empty(*rows.shape, dim, dtype=dtype)
         self._side_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._side_stream):
-            ctas = min(self._gather_ctas, triton.cdiv(count, GATHER_ROWS))
+            ctas = min(self._gather_ctas, ceil_div(count, GATHER_ROWS))
             _gather[(ctas,)](*table, table_rows, rows, out, count, dim, GATHER_ROWS)
         gathered = self._side_stream.record_event()
 

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div, next_power_of_2
 from baton_kernels.common import pdl
 from baton_kernels.common.partials import partials_args, sum_partials
 from baton_kernels.gemm.interface import WEIGHT_BLOCK, Activations
@@ -34,7 +35,7 @@ class GemmOperand(NamedTuple):
         if not quantized:
             return cls(like.new_empty(rows, width), None)
         scale_stride = (rows // SCALE_ROWS + 2) * SCALE_ROWS
-        scales = like.new_empty(triton.cdiv(width, WEIGHT_BLOCK), scale_stride, dtype=torch.float32)
+        scales = like.new_empty(ceil_div(width, WEIGHT_BLOCK), scale_stride, dtype=torch.float32)
         return cls(like.new_empty(rows, width, dtype=torch.float8_e4m3fn), scales)
 
     @property
@@ -114,8 +115,8 @@ def reduce_and_quantize(
     """Fill `out` with the sum of `partials`. If `gated`, apply SwiGLU to the two halves of that sum first."""
     rows, width = out.values.shape
     max_groups, max_warps = PARTIALS_CTA if partials.dtype == torch.float32 else PLAIN_CTA
-    groups = min(max_groups, triton.next_power_of_2(triton.cdiv(width, WEIGHT_BLOCK)))
-    _reduce_and_quantize[rows, triton.cdiv(width, groups * WEIGHT_BLOCK)](
+    groups = min(max_groups, next_power_of_2(ceil_div(width, WEIGHT_BLOCK)))
+    _reduce_and_quantize[rows, ceil_div(width, groups * WEIGHT_BLOCK)](
         *partials_args(partials), *out, out.scale_stride, width, swiglu_limit, gated, groups,
         num_warps=min(groups, max_warps), launch_pdl=pdl.is_supported(partials.device),
     )  # fmt: skip

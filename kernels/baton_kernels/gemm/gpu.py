@@ -44,7 +44,7 @@ class TritonGemm:
 
     def __init__(self, device: torch.device) -> None:
         self._num_sms, self._is_hopper = sm_count(device), is_hopper(device)
-        self.sm90 = sm90.Sm90Gemm(device, self._num_sms)
+        self.sm90, self._split_k = sm90.Sm90Gemm(device, self._num_sms), split_k.SplitKGemm(device)
 
     def pack(self, weight: Weight) -> Weight:
         if weight.is_mxfp4:
@@ -98,10 +98,10 @@ class TritonGemm:
     def _partials(
         self, x: GemmOperand, weight: Weight, aux: tuple[torch.Tensor, Weight] | None = None
     ) -> list[torch.Tensor]:
-        splits = split_k.choose_splits(len(x.values), weight, self._num_sms, aux[1] if aux else None)
+        splits = self._split_k.choose_splits(len(x.values), weight, aux[1] if aux else None)
         # The second GEMM is split so that every CTA reads as many bytes.
         second = split_k.AuxGemm(*aux, splits * aux[0].itemsize) if aux else None
-        return split_k.gemm(x, weight, torch.float32, splits, second)
+        return self._split_k(x, weight, torch.float32, splits, second)
 
     def _reduced(self, x: GemmOperand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
         """The finished [M, N] result, with any partials added up."""
@@ -111,7 +111,7 @@ class TritonGemm:
             return a @ b if dtype == a.dtype else torch.mm(a, b, out_dtype=dtype)
         if self._uses_sm90(m, weight, dtype):
             return self.sm90(x, weight, GemmOperand(x.values.new_empty(m, n, dtype=dtype), None)).values
-        if k < MIN_SPLIT_K or split_k.choose_splits(m, weight, self._num_sms) == 1:
-            return split_k.gemm(x, weight, dtype, splits=1)[0][0]
+        if k < MIN_SPLIT_K or self._split_k.choose_splits(m, weight) == 1:
+            return self._split_k(x, weight, dtype, splits=1)[0][0]
         out = GemmOperand(x.values.new_empty(m, n, dtype=dtype), None)
         return reduce_and_quantize(self._partials(x, weight)[0], out).values

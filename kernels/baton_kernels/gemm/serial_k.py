@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.common import pdl
 from baton_kernels.gemm.interface import Weight
 from baton_kernels.gemm.sm90.scheduler import locate_tile
@@ -34,10 +35,10 @@ def _serial_k_gemm(
 
 
 def gemm(x: torch.Tensor, weight: Weight, dtype: torch.dtype, splits: int) -> torch.Tensor:
-    """[M, N]: the sum of the partials that `split_k.gemm` gives for the same `splits`."""
+    """[M, N]: the sum of the partials that `SplitKGemm` gives for the same `splits`."""
     m, (n, k) = len(x), weight.values.shape
     out = x.new_empty(m, n, dtype=dtype)
-    _serial_k_gemm[(triton.cdiv(m, BLOCK.value) * triton.cdiv(n, BLOCK.value),)](
+    _serial_k_gemm[(ceil_div(m, BLOCK.value) * ceil_div(n, BLOCK.value),)](
         x, weight.values, out, m, n, k, plan_splits(weight, splits).k_per_split,
         num_warps=WARPS, launch_pdl=pdl.is_supported(x.device),
     )  # fmt: skip

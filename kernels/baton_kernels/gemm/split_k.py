@@ -3,6 +3,8 @@
 A CTA computes a BLOCK_M x BLOCK_N tile over one split of K. The operands are swapped: the weights take the 64 rows of
 the MMA and the tokens its columns, so that a few tokens need little padding. K is split until every SM has work, and
 the next kernel reduces the partials. Each CTA prefetches its first weights into L2 before the PDL wait.
+
+On Hopper, the kernel of `split_k_sm90.py` takes the place of this file's for the weights that it supports.
 """
 
 from typing import NamedTuple
@@ -11,22 +13,18 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div, next_power_of_2
 from baton_kernels.common import pdl
+from baton_kernels.common.device import is_hopper, sm_count
 from baton_kernels.common.partials import MAX_K_SPLITS
+from baton_kernels.gemm import split_k_sm90
 from baton_kernels.gemm.activations import GROUP, GemmOperand
 from baton_kernels.gemm.interface import WEIGHT_BLOCK, Weight
 
-
-class SplitKConfig(NamedTuple):
-    block_m: int
-    block_n: int
-    stages: int
-    warps: int
-    ctas_per_sm: int  # K is split until each SM has this many CTAs
-
-
-CONFIGS = (SplitKConfig(16, 64, 6, 4, 2), SplitKConfig(32, 64, 6, 4, 2), SplitKConfig(64, 64, 6, 4, 2))
-MIN_K_BLOCKS = 4  # per split
+MIN_BLOCK_M, MAX_BLOCK_M = 16, 64  # Hopper's kernel also has tiles of 8 tokens.
+BLOCK_N, STAGES = split_k_sm90.BLOCK_N.value, 6
+CTAS_PER_SM = 2  # K is split until each SM has this many CTAs
+MIN_K_BLOCKS = 8  # per split
 PREFETCH_BYTES = 1024  # per weight row; the prefetches of all CTAs must fit in L2 together
 
 
@@ -83,10 +81,10 @@ def _split_tile(
 
 @triton.jit(do_not_specialize=["m", "aux_ctas"])
 def _split_k_gemm(
-    x: tl.tensor, x_scales: tl.tensor, scale_stride: tl.tensor, m: tl.tensor, k: tl.tensor, prefetch_bytes: tl.tensor,
+    x: tl.tensor, x_scales: tl.tensor, scale_stride: tl.tensor, m: tl.tensor, k: tl.tensor,
     w: tl.tensor, w_scales: tl.tensor, out: tl.tensor, n: tl.tensor, k_per_split: tl.tensor,
     aux_x: tl.tensor, aux_w: tl.tensor, aux_out: tl.tensor, aux_n: tl.tensor, aux_k_per_split: tl.tensor,
-    aux_ctas: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
+    aux_ctas: tl.tensor, prefetch_bytes: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first `aux_ctas` CTAs compute a second, unquantized GEMM of the same input, which saves a launch."""
     work = tl.program_id(0) - aux_ctas
@@ -119,47 +117,50 @@ class AuxGemm(NamedTuple):
 
 def plan_splits(weight: Weight, wanted: int) -> KSplit:
     """Divide K evenly into at most `wanted` splits of whole scale blocks."""
-    k_blocks = triton.cdiv(weight.values.shape[-1], WEIGHT_BLOCK)
+    k_blocks = ceil_div(weight.values.shape[-1], WEIGHT_BLOCK)
     # MIN_K_BLOCKS counts fp8 blocks, and a bf16 block has twice the bytes.
     splits = max(1, min(wanted, MAX_K_SPLITS, k_blocks * weight.values.itemsize // MIN_K_BLOCKS))
-    blocks_per_split = triton.cdiv(k_blocks, splits)
-    return KSplit(triton.cdiv(k_blocks, blocks_per_split), blocks_per_split * WEIGHT_BLOCK)
-
-
-def _config(m: int) -> SplitKConfig:
-    return next((config for config in CONFIGS if m <= config.block_m), CONFIGS[-1])
+    blocks_per_split = ceil_div(k_blocks, splits)
+    return KSplit(ceil_div(k_blocks, blocks_per_split), blocks_per_split * WEIGHT_BLOCK)
 
 
 def _count_tiles(m: int, weight: Weight) -> int:
-    config = _config(m)
-    return triton.cdiv(m, config.block_m) * triton.cdiv(len(weight.values), config.block_n)
+    return ceil_div(m, MAX_BLOCK_M) * ceil_div(len(weight.values), BLOCK_N)
 
 
-def choose_splits(m: int, weight: Weight, num_sms: int, aux: Weight | None = None) -> int:
-    """The number of splits that fills the GPU. An `aux` GEMM of one tile is too small to count."""
-    tiles = _count_tiles(m, weight)
-    if aux and len(aux.values) > _config(m).block_n:
-        tiles += _count_tiles(m, aux) * aux.values.itemsize
-    return plan_splits(weight, _config(m).ctas_per_sm * num_sms // tiles).splits
+class SplitKGemm:
+    def __init__(self, device: torch.device) -> None:
+        self._num_sms, self._is_hopper, self._use_pdl = sm_count(device), is_hopper(device), pdl.is_supported(device)
 
+    def choose_splits(self, m: int, weight: Weight, aux: Weight | None = None) -> int:
+        """The number of splits that fills the GPU. An `aux` GEMM of one tile is too small to count."""
+        tiles = _count_tiles(m, weight)
+        if aux and len(aux.values) > BLOCK_N:
+            tiles += _count_tiles(m, aux) * aux.values.itemsize
+        return plan_splits(weight, CTAS_PER_SM * self._num_sms // tiles).splits
 
-def gemm(
-    x: GemmOperand, weight: Weight, dtype: torch.dtype, splits: int, aux: AuxGemm | None = None
-) -> list[torch.Tensor]:
-    """The partials [at most `splits`, M, N] in `dtype`, and those of `aux` in float32."""
-    m, (n, k) = len(x.values), weight.values.shape
-    plan, config = plan_splits(weight, splits), _config(m)
-    outs = [x.values.new_empty(plan.splits, m, n, dtype=dtype)]
-    aux_args: tuple[torch.Tensor | int | None, ...] = (None, None, None, None, None)
-    aux_ctas = 0
-    if aux:
-        aux_x, aux_weight, aux_plan = aux.x, aux.weight, plan_splits(aux.weight, aux.splits)
-        outs.append(aux_x.new_empty(aux_plan.splits, m, len(aux_weight.values), dtype=torch.float32))
-        aux_args = aux_x, aux_weight.values, outs[1], len(aux_weight.values), aux_plan.k_per_split
-        aux_ctas = _count_tiles(m, aux_weight) * aux_plan.splits
-    _split_k_gemm[(aux_ctas + _count_tiles(m, weight) * plan.splits,)](
-        *x, x.scale_stride, m, k, PREFETCH_BYTES, weight.values, weight.scales, outs[0], n, plan.k_per_split,
-        *aux_args, aux_ctas, config.block_m, config.block_n, config.stages,
-        num_warps=config.warps, launch_pdl=pdl.is_supported(x.values.device),
-    )  # fmt: skip
-    return outs
+    def __call__(
+        self, x: GemmOperand, weight: Weight, dtype: torch.dtype, splits: int, aux: AuxGemm | None = None
+    ) -> list[torch.Tensor]:
+        """The partials [at most `splits`, M, N] in `dtype`, and those of `aux` in float32."""
+        m, (n, k), plan = len(x.values), weight.values.shape, plan_splits(weight, splits)
+        outs = [x.values.new_empty(plan.splits, m, n, dtype=dtype)]
+        aux_args: tuple[torch.Tensor | int | None, ...] = (None, None, None, None, None)
+        aux_ctas = 0
+        if aux:
+            aux_x, aux_weight, aux_plan = aux.x, aux.weight, plan_splits(aux.weight, aux.splits)
+            outs.append(aux_x.new_empty(aux_plan.splits, m, len(aux_weight.values), dtype=torch.float32))
+            aux_args = aux_x, aux_weight.values, outs[1], len(aux_weight.values), aux_plan.k_per_split
+            aux_ctas = _count_tiles(m, aux_weight) * aux_plan.splits
+        ctas, block_m = aux_ctas + _count_tiles(m, weight) * plan.splits, min(next_power_of_2(m), MAX_BLOCK_M)
+        main_args = weight.values, weight.scales, outs[0], n, plan.k_per_split
+        arguments = *x, x.scale_stride, m, k, *main_args, *aux_args, aux_ctas
+        weights = (weight, aux.weight) if aux else (weight,)
+        if self._is_hopper and all(split_k_sm90.supports(each.values) for each in weights):
+            block_m = max(block_m, min(split_k_sm90.PIPELINES))
+            pipeline = split_k_sm90.PIPELINES[block_m][ctas > self._num_sms]
+            split_k_sm90.split_k_gemm_sm90[(ctas,)](*arguments, block_m, *pipeline, launch_pdl=True)
+        else:
+            tiles = max(block_m, MIN_BLOCK_M), BLOCK_N, STAGES
+            _split_k_gemm[(ctas,)](*arguments, PREFETCH_BYTES, *tiles, launch_pdl=self._use_pdl)
+        return outs

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div, next_power_of_2
 from baton_kernels.batch import Batch
 from baton_kernels.indexer import chunks, top_k
 from baton_kernels.indexer.gpu import CALLER, PORTABLE_CTAS, TritonIndexer, score_buffers
@@ -97,7 +98,7 @@ def _candidates_to_slots(
 class TritonCandidateIndexer(TritonIndexer):
     def __init__(self, spec: AttentionSpec, workspace: Workspace, blocks: CandidateBlocks) -> None:
         super().__init__(spec, workspace)
-        if blocks.top_k > top_k.MAX_TOP_K or blocks.size != triton.next_power_of_2(blocks.size):
+        if blocks.top_k > top_k.MAX_TOP_K or blocks.size != next_power_of_2(blocks.size):
             raise UnsupportedError(
                 f"{CALLER} needs at most {top_k.MAX_TOP_K} candidate blocks whose size is a power of two,"
                 f" not {blocks.top_k} of {blocks.size}"
@@ -149,4 +150,4 @@ class TritonCandidateIndexer(TritonIndexer):
         return selected
 
     def _grid(self, tile: chunks.QueryTile) -> tuple[int, int]:
-        return tile.count, min(tile.width // PAGE_SIZE.value, triton.cdiv(PORTABLE_CTAS * self.num_sms, tile.count))
+        return tile.count, min(tile.width // PAGE_SIZE.value, ceil_div(PORTABLE_CTAS * self.num_sms, tile.count))

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 import torch
-import triton
 
+from baton_kernels.arithmetic import ceil_div, next_power_of_2
 from baton_kernels.batch import Batch
 from baton_kernels.common.device import is_hopper, sm_count
 from baton_kernels.indexer import chunks, scores, scores_sm90, top_k
@@ -83,7 +83,7 @@ class TritonIndexer:
 
     def _is_prefill_like(self, batch: Batch) -> bool:
         """Whether most neighbouring tokens share a sequence. This affects only speed: both kernels take any batch."""
-        max_decode_tokens = max(MIN_PREFILL_TOKENS, triton.next_power_of_2(self.spec.limits.sequences))
+        max_decode_tokens = max(MIN_PREFILL_TOKENS, next_power_of_2(self.spec.limits.sequences))
         return bool(batch.spans) or len(batch) > max_decode_tokens
 
     def _tiles(self, batch: Batch) -> list[chunks.QueryTile]:
@@ -100,26 +100,20 @@ class TritonIndexer:
         layout, pages = self.spec.layout, tile.width // PAGE_SIZE
         shape = {"TOP_K": self.spec.top_k, "HEADS": self.spec.index_heads}
         if not self.use_sm90:
-            splits = min(pages, triton.cdiv(PORTABLE_CTAS * self.num_sms, tile.count))
+            splits = min(pages, ceil_div(PORTABLE_CTAS * self.num_sms, tile.count))
             scores.score_portable[tile.count, splits](
                 *arguments, **shape, DIM=layout.index_dim, ROW_BYTES=layout.index_row_bytes, STORED=stored_type(layout)
             )
         elif is_prefill:
-            quads = triton.cdiv(tile.count, scores_sm90.QUAD.value)
-            pages_per_cta = min(PREFILL_PAGES, triton.cdiv(quads * pages, PREFILL_CTAS * self.num_sms))
-            kv_splits = triton.cdiv(pages, pages_per_cta)
+            quads = ceil_div(tile.count, scores_sm90.QUAD.value)
+            pages_per_cta = min(PREFILL_PAGES, ceil_div(quads * pages, PREFILL_CTAS * self.num_sms))
+            kv_splits = ceil_div(pages, pages_per_cta)
             if not tile.pieces:
                 pages_per_cta, kv_splits = PREFILL_PAGES // 2, min(kv_splits, MAX_SPLITS)
-            self._score_quads(tile, pages_per_cta, kv_splits, *arguments)
+            scores_sm90.score_prefill[quads, kv_splits](
+                *arguments, tile.count, pages_per_cta, **shape, maxnreg=_registers(PREFILL_CTAS), launch_pdl=True
+            )
         else:
             scores_sm90.score_decode[(DECODE_CTAS * self.num_sms,)](
                 *arguments, tile.count, **shape, maxnreg=_registers(DECODE_CTAS), launch_pdl=True
             )
-
-    def _score_quads(
-        self, tile: chunks.QueryTile, pages_per_cta: int, kv_splits: int, *arguments: torch.Tensor | int
-    ) -> None:
-        scores_sm90.score_prefill[triton.cdiv(tile.count, scores_sm90.QUAD.value), kv_splits](
-            *arguments, tile.count, pages_per_cta, TOP_K=self.spec.top_k, HEADS=self.spec.index_heads,
-            maxnreg=_registers(PREFILL_CTAS), launch_pdl=True,
-        )  # fmt: skip

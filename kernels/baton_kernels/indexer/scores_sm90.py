@@ -3,6 +3,8 @@
 A CTA is one warpgroup. The 64 keys of a page are the rows of a WGMMA and the heads are its columns, so the sum over
 heads stays in registers. Keys are loaded straight into registers, and the loop over pages has no barrier. Several CTAs
 share an SM, so that one's loads and ReLU overlap another's WGMMAs.
+
+Both kernels add up each quarter of the heads in order, and then the quarters in pairs, so they give the same bits.
 """
 
 from triton.experimental import gluon
@@ -52,7 +54,10 @@ def _head_of(column: gl.tensor, rows: gl.tensor, HEADS: gl.constexpr, QUERIES: g
     if QUERIES == 1:
         return column
     else:
-        return gl.minimum(column // 2 % QUAD, rows - 1) * HEADS + column // (2 * QUAD) * 2 + column % 2
+        PAIRS: gl.constexpr = HEADS // (2 * QUAD)
+        pair = column // (2 * QUAD)  # A quarter's pairs of heads are consecutive in a lane's columns.
+        head = pair % PAIRS * (2 * QUAD) + pair // PAIRS * 2 + column % 2
+        return gl.minimum(column // 2 % QUAD, rows - 1) * HEADS + head
 
 
 @gluon.jit
@@ -84,10 +89,36 @@ def _as_operand(words: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _weighted_relu(logits: gl.tensor, weight: gl.tensor) -> gl.tensor:
-    """[keys, QUAD, 2]: each lane's weighted sums over its even columns and its odd ones."""
-    terms = (gl.maximum(logits, 0.0) * weight[None, :]).reshape(PAGE_SIZE, weight.numel // (2 * QUAD), QUAD, 2)
-    return gl.sum(terms, 1)
+def _unstack(x: gl.tensor) -> gl.tuple:
+    """The slices of `x` [keys, QUAD, 2, count] along its last dimension, which is within a thread."""
+    if x.shape[3] == 1:
+        return (x.reshape(x.shape[0], QUAD, 2),)
+    else:
+        first, second = x.reshape(x.shape[0], QUAD, 2, 2, x.shape[3] // 2).permute(0, 1, 2, 4, 3).split()
+        return _unstack(first) + _unstack(second)
+
+
+@gluon.jit
+def _by_pair(x: gl.tensor) -> gl.tuple:
+    return _unstack(x.reshape(PAGE_SIZE, x.shape[1] // (2 * QUAD), QUAD, 2).permute(0, 2, 3, 1))
+
+
+@gluon.jit
+def _quarter_sums(logits: gl.tensor, weight: gl.tensor, PAIRS: gl.constexpr) -> gl.tuple:
+    """[keys, QUAD] for each quarter of the heads that a lane holds: the weighted sum of its PAIRS pairs of ReLUs.
+
+    Every FMA is explicit, so that the decode and the prefill kernel round alike.
+    """
+    relus, weights = gl.broadcast(gl.maximum(logits, 0.0), weight[None, :])
+    relus, weights = _by_pair(relus), _by_pair(weights)
+    quarters: gl.tuple = ()
+    for first in gl.static_range(0, len(relus), PAIRS):
+        sums = relus[first] * weights[first]
+        for pair in gl.static_range(first + 1, first + PAIRS):
+            sums = gl.fma(relus[pair], weights[pair], sums)
+        # The impure move keeps the compiler from delaying this sum past the next WGMMA, which would spill.
+        quarters += (gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [gl.sum(sums, 2)], gl.float32, False, 1),)
+    return quarters
 
 
 @gluon.jit
@@ -123,17 +154,18 @@ def _score_pages(
     for block in range(first, last):
         keys = _as_operand(words, MMA)
         scale = gl.convert_layout(scales.reshape(PAGE_SIZE // GROUP, GROUP, 1), SCORES, assert_trivial=True)
+        quarters: gl.tuple = ()
         for n_tile in gl.static_range(N_TILES):
             logits = hopper.warpgroup_mma(keys, queries.index(n_tile).permute((1, 0)), unused, use_acc=False)
             if n_tile == N_TILES - 1:  # the keys' registers are free again
                 words, scales = _read_page(pool, next_page, block + 1 < last, EVICTION)
                 next_page = gl.load(table + gl.minimum(block + 2, last - 1))
-            if n_tile == 0:
-                sums = _weighted_relu(logits, weight[n_tile])
-            else:
-                sums += _weighted_relu(logits, weight[n_tile])
-        by_lane = gl.sum(sums, 2)
-        total = (gl.sum(by_lane, 1) if QUERIES == 1 else by_lane).reshape(PAGE_SIZE // GROUP, GROUP, QUERIES)
+            quarters += _quarter_sums(logits, weight[n_tile], HEADS // (2 * QUAD))
+        if QUERIES == 1:  # each lane has one quarter
+            total = gl.sum(gl.sum(quarters[0].reshape(PAGE_SIZE, 2, 2), 2), 1)
+        else:
+            total = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3])
+        total = total.reshape(PAGE_SIZE // GROUP, GROUP, QUERIES)
         radix_key = to_radix_key(gl.convert_layout(total, SCORES, assert_trivial=True), scale)
         radix_key = gl.where(key <= position - block * PAGE_SIZE, radix_key, WORST_KEY)
         gl.store(radix_keys, radix_key, position >= 0)

@@ -4,9 +4,9 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.batch import Batch
 from baton_kernels.kv_cache import kernels as kernels
 from baton_kernels.kv_cache.interface import RopeTable
@@ -61,7 +61,7 @@ def rope_heads(
     scaled_weights: torch.Tensor | None = None,
 ) -> None:  # fmt: skip
     tokens, heads, dim = x.shape
-    kernels.rope_heads[tokens, triton.cdiv(heads, HEAD_BLOCK)](
+    kernels.rope_heads[tokens, ceil_div(heads, HEAD_BLOCK)](
         x, *x.stride()[:2], out, *out.stride()[:2],
         weights=weights, weight_stride=0 if weights is None else weights.stride(0), scaled_weights=scaled_weights,
         HEADS=heads, DIM=dim, BLOCK=HEAD_BLOCK, **_rope_arguments(rope, batch),
@@ -101,7 +101,7 @@ class TritonKVCacheOps:
             return torch.tensor(rows, dtype=torch.int32).to(out.device, non_blocking=True)
 
         table = cache.latent_table
-        kernels.gather[triton.cdiv(max(contexts, default=0), GATHER_ROWS), len(contexts)](
+        kernels.gather[ceil_div(max(contexts, default=0), GATHER_ROWS), len(contexts)](
             cache.latents, table, table.stride(0), batch.cached(TritonKVCacheOps.gather, describe), out, out.stride(0),
             BLOCK=GATHER_ROWS, **latent_format(cache.layout),
         )  # fmt: skip

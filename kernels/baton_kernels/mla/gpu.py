@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-import triton
 
+from baton_kernels.arithmetic import ceil_div, next_power_of_2
 from baton_kernels.batch import Batch
 from baton_kernels.common.partials import partials_args
 from baton_kernels.gemm.activations import empty_activations
@@ -21,7 +21,8 @@ from baton_kernels.spec import AttentionSpec
 
 HEAD_BLOCK = 16
 TILE_VALUES = 128 * 128  # the values of `key_up` that one CTA loads
-VALUE_BLOCK_M = 16
+SMALL_BLOCK_M, LARGE_BLOCK_M = 16, 64  # tokens per CTA of the value projection
+MAX_SMALL_TOKENS = 256  # Only the batch-invariant backend launches these kernels for larger steps.
 WRITE_WARPS = 4  # per token when there are partials to reduce; a larger batch needs only one
 # Multiplications are not fused into FMAs, so that RoPE rounds as in the reference implementation.
 OPTIONS = {"launch_pdl": True, "enable_fp_fusion": False}
@@ -68,9 +69,9 @@ class FusedMla(UnfusedMla):
         if tokens > self.max_absorb_tokens:
             return super().absorb_queries(q, key_up, rope, index, batch)
         out = q.new_empty((tokens, heads, self.layout.key_dim))
-        block_n = min(latent, TILE_VALUES // triton.next_power_of_2(nope))
-        ctas = triton.cdiv(tokens, kernels.BLOCK_M.value) * heads * (latent // block_n)
-        ctas += tokens * triton.cdiv(heads, HEAD_BLOCK)
+        block_n = min(latent, TILE_VALUES // next_power_of_2(nope))
+        gemm_ctas = ceil_div(tokens, kernels.BLOCK_M.value) * heads * (latent // block_n)
+        rope_ctas = tokens * ceil_div(heads, HEAD_BLOCK)
         prepared = None
         indexer_args: tuple[Any, ...] = None, 0, 0, None, None, None, 0, 0, 0, None, 0, 0, False
         if index:
@@ -80,11 +81,14 @@ class FusedMla(UnfusedMla):
                 index.q, *index.q.stride()[:2], index.rope.cos_sin, prepared[0], *partials_args(index.weights),
                 prepared[1], *index.q.shape[1:], index.rope.interleaved,
             )  # fmt: skip
-            ctas += tokens * triton.cdiv(index.q.shape[1], HEAD_BLOCK)
-        kernels.absorb_queries[(ctas,)](
-            q, *q.stride()[:2], key_up, key_up.stride(0), rope.cos_sin, out, batch.positions, tokens, *indexer_args,
-            heads, nope, latent, self.layout.rope_dim, rope.interleaved, block_n, HEAD_BLOCK, **OPTIONS,
-        )  # fmt: skip
+            rope_ctas += tokens * ceil_div(index.q.shape[1], HEAD_BLOCK)
+        # In a large step RoPE has its own launch, where the GEMM's shared memory does not limit its occupancy.
+        launches: list[tuple[int, torch.Tensor | None]] = [(gemm_ctas, key_up), (rope_ctas, None)]
+        for ctas, up in launches if tokens > MAX_SMALL_TOKENS else [(gemm_ctas + rope_ctas, key_up)]:
+            kernels.absorb_queries[(ctas,)](
+                q, *q.stride()[:2], up, key_up.stride(0), rope.cos_sin, out, batch.positions, tokens, *indexer_args,
+                heads, nope, latent, self.layout.rope_dim, rope.interleaved, block_n, HEAD_BLOCK, **OPTIONS,
+            )  # fmt: skip
         return out, prepared
 
     def project_values(self, attn_out: torch.Tensor, value_up: torch.Tensor) -> Activations:
@@ -92,8 +96,9 @@ class FusedMla(UnfusedMla):
         if tokens * heads * v_dim // WEIGHT_BLOCK > self.max_value_groups:
             return super().project_values(attn_out, value_up)
         out, targets = empty_activations(tokens, heads * v_dim, attn_out, self.fp8)
-        kernels.project_values[heads * v_dim // WEIGHT_BLOCK, triton.cdiv(tokens, VALUE_BLOCK_M)](
+        block_m = SMALL_BLOCK_M if tokens <= MAX_SMALL_TOKENS else LARGE_BLOCK_M
+        kernels.project_values[heads * v_dim // WEIGHT_BLOCK, ceil_div(tokens, block_m)](
             attn_out, *attn_out.stride()[:2], value_up, value_up.stride(0), tokens, *targets, v_dim, latent,
-            VALUE_BLOCK_M, num_warps=8, maxnreg=128, launch_pdl=True,
+            block_m, num_warps=8, maxnreg=128, launch_pdl=True,
         )  # fmt: skip
         return out

@@ -76,13 +76,13 @@ def absorb_queries(
     HEADS: tl.constexpr, NOPE: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first CTAs compute the GEMM's tiles. The rest apply RoPE to each token's heads and to the indexer's."""
+    """The first CTAs compute the GEMM's tiles, if there is a `key_up`. The rest apply RoPE to the heads."""
     HEAD_CTAS: tl.constexpr = (HEADS + BLOCK - 1) // BLOCK
     TOKEN_CTAS: tl.constexpr = HEAD_CTAS + (INDEX_HEADS + BLOCK - 1) // BLOCK
     work = tl.program_id(0)
-    rest = work - tl.cdiv(tokens, BLOCK_M) * HEADS * (LATENT // BLOCK_N)
+    rest = work if key_up is None else work - tl.cdiv(tokens, BLOCK_M) * HEADS * (LATENT // BLOCK_N)
     token, block = rest // TOKEN_CTAS, rest % TOKEN_CTAS
-    if rest < 0:
+    if key_up is not None and rest < 0:
         _absorb_tile(
             work, q, q_stride, q_head_stride, key_up, up_stride, out, tokens, HEADS, NOPE, LATENT, ROPE, BLOCK_N,
             index_q is None,

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div, next_power_of_2
 from baton_kernels.common import pdl
 from baton_kernels.gemm.sm90.scheduler import GroupedSchedule
 from baton_kernels.moe.interface import ExpertWeights, TopKOutput
@@ -39,9 +40,9 @@ def empty_top_k(
     """Allocate a router's output. Also returns the kernel arguments through which `dispatch_token` fills it."""
     routed = experts.num_routed
     pairs_per_token, pairs = top_k + experts.has_shared, tokens * min(top_k, routed)
-    shared_tiles = triton.cdiv(tokens, block_m) if experts.has_shared else 0
+    shared_tiles = ceil_div(tokens, block_m) if experts.has_shared else 0
     max_tiles = shared_tiles + (pairs + min(routed, pairs) * (block_m - 1)) // block_m
-    expected_tiles = shared_tiles + triton.cdiv(min(tokens * top_k, total_experts) * routed, total_experts)
+    expected_tiles = shared_tiles + ceil_div(min(tokens * top_k, total_experts) * routed, total_experts)
     ids, weights = counts.new_empty(tokens, top_k), counts.new_empty(tokens, top_k, dtype=torch.float32)
     pairs_by_expert, tiles = counts.new_empty(len(experts.down.values), tokens), counts.new_empty(max_tiles)
     lists = counts, pairs_by_expert, tiles, counts.new_empty(tokens, pairs_per_token), block_m, shared_tiles
@@ -124,7 +125,7 @@ def sort_by_expert(lists: ExpertLists, align: int) -> GroupedSchedule:
     table = lists.pair_rows.new_empty(1 + 4 * len(lists.tiles))
     _sort_by_expert[(experts,)](
         lists.counts, lists.pairs_by_expert, lists.pair_rows, sources, table, tokens, pairs_per_token, lists.block_m,
-        align, triton.next_power_of_2(experts), num_warps=8, launch_pdl=pdl.is_supported(table.device),
+        align, next_power_of_2(experts), num_warps=8, launch_pdl=pdl.is_supported(table.device),
     )  # fmt: skip
     return GroupedSchedule(sources, table)
 
@@ -154,7 +155,7 @@ def combine(outputs: torch.Tensor, topk: TopKOutput, addend: torch.Tensor | None
     """Sum each token's weighted `outputs` in top-k order, add `addend`, and reset the counts for the next dispatch."""
     (tokens, top_k), width, lists = topk.ids.shape, outputs.shape[1], topk.dispatch
     out = outputs.new_empty(tokens, width)
-    _combine[tokens, triton.cdiv(width, COMBINE_COLUMNS)](
+    _combine[tokens, ceil_div(width, COMBINE_COLUMNS)](
         outputs, lists.pair_rows, topk.weights, addend, out, lists.counts, width, top_k, lists.pair_rows.shape[1],
         COMBINE_COLUMNS, launch_pdl=pdl.is_supported(outputs.device),
     )  # fmt: skip

@@ -16,12 +16,13 @@ from baton_kernels.gemm.sm90.pipeline import TILE_ROWS, WARPGROUP_ROWS
 from baton_kernels.moe import dispatch, grouped_gemm
 from baton_kernels.moe.dispatch import MAX_EXPERTS, ExpertLists
 from baton_kernels.moe.interface import ExpertWeights, MlpWeights, RouterWeights, TopKOutput
-from baton_kernels.moe.mxfp4 import gemm as mxfp4
 from baton_kernels.moe.mxfp4 import layout as mxfp4_layout
+from baton_kernels.moe.mxfp4 import small_m as mxfp4_small_m
+from baton_kernels.moe.mxfp4.gemm import Mxfp4Gemm
 from baton_kernels.moe.router import route
 from baton_kernels.spec import UnsupportedError
 
-MAX_SMALL_TOKENS, MAX_SMALL_MXFP4_TOKENS = 12, 8  # up to this many tokens per expert, tiles have the small BLOCK_M
+MAX_SMALL_TOKENS = 12  # up to this many tokens per expert, tiles have the small BLOCK_M
 MAX_OVERLAP_TOKENS = 64  # up to here neither the shared expert nor the router fills the GPU, so they can overlap
 
 
@@ -33,11 +34,12 @@ class TritonMoe:
 
     name = "triton"
     gemm_class = TritonGemm
-    small_mxfp4_block_m = mxfp4.MMA_SYNC_BLOCK_M
+    mxfp4_k_width = mxfp4_small_m.FASTEST_K_WIDTH
 
     def __init__(self, device: torch.device, overlap_shared: bool) -> None:
         self._num_sms, self._is_hopper, self._gemm = sm_count(device), is_hopper(device), self.gemm_class(device)
         self._side = (torch.cuda.Stream(device), self.gemm_class(device)) if overlap_shared else None
+        self._mxfp4_gemm = Mxfp4Gemm(device, self.mxfp4_k_width)
         self._counts = torch.zeros(MAX_EXPERTS + 1, dtype=torch.int32, device=device)
 
     def pack(self, stacks: MlpWeights, dtype: torch.dtype) -> MlpWeights:
@@ -84,8 +86,8 @@ class TritonMoe:
         if not len(values):
             return torch.empty_like(values)
         if down.is_mxfp4:
-            activated = mxfp4.grouped_gemm(values, gate_up, lists, gated=True, swiglu_limit=limit)
-            return mxfp4.grouped_gemm(activated, down, lists, gated=False)
+            activated = self._mxfp4_gemm(values, gate_up, lists, gated=True, swiglu_limit=limit)
+            return self._mxfp4_gemm(activated, down, lists, gated=False)
         tokens = gemm_input(x, gate_up)
         if lists.block_m == TILE_ROWS:
             schedule = dispatch.sort_by_expert(lists, align=WARPGROUP_ROWS)
@@ -109,12 +111,12 @@ class TritonMoe:
     def _gate_up_partials(self, x: GemmOperand, weight: Weight, lists: ExpertLists, dtype: torch.dtype) -> torch.Tensor:
         """Only the batch-invariant backend uses the model's `dtype`, to which it rounds its one partial."""
         splits = grouped_gemm.choose_splits(weight, lists, self._num_sms)
-        return grouped_gemm.gate_up(x, weight, lists, splits, torch.float32)
+        return grouped_gemm.gate_up(x, weight, lists, splits, torch.float32, self._num_sms, self._is_hopper)
 
     def _block_m(self, tokens_per_expert: float, experts: ExpertWeights, dtype: torch.dtype) -> int:
         """The rows in a tile of an expert's list, which also decides the kernel that `experts` launches."""
         if experts.down.is_mxfp4:
-            return self.small_mxfp4_block_m if tokens_per_expert <= MAX_SMALL_MXFP4_TOKENS else mxfp4.LARGE_BLOCK_M
+            return self._mxfp4_gemm.block_m(tokens_per_expert, experts)
         if tokens_per_expert <= MAX_SMALL_TOKENS:
             return grouped_gemm.SMALL_BLOCK_M
         uses_sm90 = self._is_hopper and sm90.supports(experts.gate_up, dtype) and sm90.supports(experts.down, dtype)

@@ -1,28 +1,29 @@
 """The grouped GEMM for unquantized or block-fp8 experts, on any GPU. It is tuned for few tokens per expert.
 
-A CTA multiplies one tile of an expert's list by BLOCK_N of its weight rows, with the mainloop of `gemm/split_k.py`. It
-gathers its input rows through the list, so the activations are never permuted. The output has a row for each pair, and
-the rows of other ranks' experts are not written.
+A CTA multiplies one tile of an expert's list by BLOCK_N of its weight rows, with the mainloop of `gemm/split_k.py` or
+`gemm/split_k_sm90.py`. It gathers its input rows through the list, so the activations are never permuted. The output
+has a row for each pair, and the rows of other ranks' experts are not written.
 """
-
-import math
 
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.common import pdl
+from baton_kernels.gemm import split_k_sm90 as sm90
 from baton_kernels.gemm.activations import GROUP, GemmOperand
 from baton_kernels.gemm.interface import WEIGHT_BLOCK, Weight
 from baton_kernels.gemm.split_k import mainloop, plan_splits
 from baton_kernels.moe.dispatch import ExpertLists, find_tile, read_tile
 
 SMALL_BLOCK_M, LARGE_BLOCK_M = 16, 64
-BLOCK_N = 64
+BLOCK_N = sm90.BLOCK_N.value
 STAGES = 5
-# The GPU is underused during the last wave. Splitting K shortens that wave, unless there are many waves anyway.
-MAX_SPLITS, TARGET_CTAS = 4, 12  # the target is per SM
-ONE_WAVE_CTAS = 2  # up to this many CTAs per SM are resident at once
+SM90_PIPELINES = (4, 5), (2, 5)  # as in `split_k_sm90.PIPELINES`
+MAX_SPLITS = 4
 # A K of so few blocks never fills the pipeline, so a CTA pipelines over several N tiles instead.
 SHORT_K_BLOCKS, SHORT_K_STAGES, MAX_TILES_PER_CTA, SHORT_K_CTAS = 4, 3, 8, 2
 PREFETCH_VALUES = 32768  # per CTA; the prefetches of all CTAs must fit in L2 together
@@ -59,6 +60,30 @@ def _grouped_gemm(
     column = first + tl.arange(0, BLOCK_N)[:, None]
     out_row = (split * tokens * pairs_per_token + pair).to(tl.int64)
     tl.store(out + out_row[None, :] * n + column, acc, valid & (column < n))
+
+
+@gluon.jit(do_not_specialize=["shared_tiles", "tokens", "pairs_per_token"])
+def _gate_up_sm90(
+    x: gl.tensor, x_scales: gl.tensor, scale_stride: gl.tensor, w: gl.tensor, w_scales: gl.tensor, out: gl.tensor,
+    n: gl.tensor, k: gl.tensor, counts: gl.tensor, pairs_by_expert: gl.tensor, tiles: gl.tensor,
+    shared_tiles: gl.tensor, tokens: gl.tensor, pairs_per_token: gl.tensor, k_per_split: gl.tensor,
+    BLOCK_M: gl.constexpr, BLOCKS: gl.constexpr, STAGES: gl.constexpr,
+) -> None:  # fmt: skip
+    """`_grouped_gemm` for the gate and up projection, with Hopper's mainloop."""
+    BLOCK_K: gl.constexpr = 8 * sm90.BLOCK_BYTES // w.dtype.element_ty.primitive_bitwidth
+    pdl.wait_and_launch_dependents()
+    tile = find_tile(counts, tiles, shared_tiles)
+    if tile >= 0:
+        expert, split, first = tile // tokens, gl.program_id(0), gl.program_id(1) * sm90.BLOCK_N
+        rows = sm90.Rows(tile, gl.load(counts + 1 + expert) - tile % tokens, pairs_by_expert, pairs_per_token)
+        start, end = split * k_per_split // BLOCK_K, min(split * k_per_split + k_per_split, k) // BLOCK_K
+        w += (expert.to(gl.int64) * n + first) * k
+        if w_scales is not None:
+            w_scales += (expert * gl.cdiv(n, GROUP) + first // GROUP) * (k // GROUP)
+        acc = sm90.mainloop(
+            x, x_scales, scale_stride, rows, w, w_scales, n - first, k, start, end, BLOCK_M, BLOCKS, STAGES, False
+        )
+        sm90.store_tile(out + (split * tokens * pairs_per_token).to(gl.int64) * n + first, n, acc, rows, n - first)
 
 
 @triton.jit(do_not_specialize=["shared_tiles", "tokens", "tiles_per_cta"])
@@ -100,20 +125,30 @@ def _grouped_gemm_short_k(
         tl.store(rows + column, acc, valid[None, :], eviction_policy=EVICTION)
 
 
+def _expected_ctas(weight: Weight, lists: ExpertLists) -> int:
+    return lists.expected_tiles * ceil_div(weight.values.shape[1], BLOCK_N)
+
+
 def choose_splits(weight: Weight, lists: ExpertLists, num_sms: int) -> int:
-    """The number of K splits for `gate_up`: enough to fill one wave, or else to keep the last wave short."""
-    if lists.block_m != SMALL_BLOCK_M:
-        return 1
-    ctas_per_sm = lists.expected_tiles * triton.cdiv(weight.values.shape[1], BLOCK_N) / num_sms
-    is_one_wave = ctas_per_sm <= ONE_WAVE_CTAS
-    return min(round(ONE_WAVE_CTAS / ctas_per_sm) if is_one_wave else math.ceil(TARGET_CTAS / ctas_per_sm), MAX_SPLITS)
+    """The number of K splits for `gate_up`: as many as leave each CTA an SM of its own."""
+    return max(min(num_sms // _expected_ctas(weight, lists), MAX_SPLITS), 1) if lists.block_m == SMALL_BLOCK_M else 1
 
 
-def gate_up(x: GemmOperand, weight: Weight, lists: ExpertLists, splits: int, dtype: torch.dtype) -> torch.Tensor:
+def gate_up(
+    x: GemmOperand, weight: Weight, lists: ExpertLists, splits: int, dtype: torch.dtype, num_sms: int, is_hopper: bool
+) -> torch.Tensor:
     """The gate and up projections as partials [splits, pairs, N]. `x` has a row for each token."""
-    plan = plan_splits(weight, splits)
-    out = x.values.new_empty(plan.splits, lists.pair_rows.numel(), weight.values.shape[1], dtype=dtype)
-    _launch(x, weight, out, lists, plan.k_per_split, down=False)
+    plan, (n, k) = plan_splits(weight, splits), weight.values.shape[1:]
+    out = x.values.new_empty(plan.splits, lists.pair_rows.numel(), n, dtype=dtype)
+    if is_hopper and lists.block_m == SMALL_BLOCK_M and sm90.supports(weight.values):
+        pipeline = SM90_PIPELINES[plan.splits * _expected_ctas(weight, lists) > num_sms]
+        _gate_up_sm90[plan.splits, ceil_div(n, BLOCK_N), len(lists.tiles)](
+            *x, x.scale_stride, weight.values, weight.scales, out, n, k, lists.counts, lists.pairs_by_expert,
+            lists.tiles, lists.shared_tiles, *lists.pair_rows.shape, plan.k_per_split, SMALL_BLOCK_M, *pipeline,
+            launch_pdl=True,
+        )  # fmt: skip
+    else:
+        _launch(x, weight, out, lists, plan.k_per_split, down=False)
     return out
 
 
@@ -126,8 +161,8 @@ def down(x: GemmOperand, weight: Weight, lists: ExpertLists, dtype: torch.dtype,
         _launch(x, weight, out, lists, k, down=True)
         return out
     n_tiles = n // BLOCK_N
-    tiles_per_cta = min(MAX_TILES_PER_CTA, triton.cdiv(n_tiles * lists.expected_tiles, SHORT_K_CTAS * num_sms))
-    _grouped_gemm_short_k[1, triton.cdiv(n_tiles, tiles_per_cta), len(lists.tiles)](
+    tiles_per_cta = min(MAX_TILES_PER_CTA, ceil_div(n_tiles * lists.expected_tiles, SHORT_K_CTAS * num_sms))
+    _grouped_gemm_short_k[1, ceil_div(n_tiles, tiles_per_cta), len(lists.tiles)](
         *x, x.scale_stride, weight.values, weight.scales, out, n, lists.counts, lists.pairs_by_expert, lists.tiles,
         lists.shared_tiles, len(lists.pair_rows), tiles_per_cta, PREFETCH_VALUES, k_blocks, lists.block_m, BLOCK_N,
         SHORT_K_STAGES, "evict_last" if out.nbytes <= L2_RESIDENT_BYTES else "",
@@ -140,7 +175,7 @@ def _launch(
     x: GemmOperand, weight: Weight, out: torch.Tensor, lists: ExpertLists, k_per_split: int, down: bool
 ) -> None:
     n, k = weight.values.shape[1:]
-    _grouped_gemm[triton.cdiv(k, k_per_split), triton.cdiv(n, BLOCK_N), len(lists.tiles)](
+    _grouped_gemm[ceil_div(k, k_per_split), ceil_div(n, BLOCK_N), len(lists.tiles)](
         *x, x.scale_stride, weight.values, weight.scales, out, n, k, lists.counts, lists.pairs_by_expert, lists.tiles,
         lists.shared_tiles, *lists.pair_rows.shape, k_per_split, down, lists.block_m, BLOCK_N, STAGES,
         launch_pdl=pdl.is_supported(out.device),

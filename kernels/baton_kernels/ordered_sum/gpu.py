@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div
+
 BLOCK = tl.constexpr(1024)
 
 
@@ -19,5 +21,5 @@ def _ordered_sum(terms: tl.tensor, out: tl.tensor, size: tl.tensor, TERMS: tl.co
 
 def ordered_sum(terms: torch.Tensor) -> torch.Tensor:
     out = terms.new_empty(terms.shape[1:])
-    _ordered_sum[(triton.cdiv(out.numel(), BLOCK.value),)](terms, out, out.numel(), len(terms))
+    _ordered_sum[(ceil_div(out.numel(), BLOCK.value),)](terms, out, out.numel(), len(terms))
     return out

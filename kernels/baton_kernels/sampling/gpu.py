@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.sampling import interface, reference
 from baton_kernels.sampling.interface import LogitsProcessorState, SamplingBatch
 
@@ -151,7 +152,7 @@ class TritonSampler:
 
     def __call__(self, logits: torch.Tensor, params: SamplingBatch) -> torch.Tensor:
         rows, vocabulary = logits.shape
-        chunks = triton.cdiv(vocabulary, CHUNK.value)
+        chunks = ceil_div(vocabulary, CHUNK.value)
         temperature, top_k, top_p, min_p, seed, position = (column.contiguous() for column in params)
         out = logits.new_empty(rows, dtype=torch.int32)
         scratch = logits.new_empty(rows, vocabulary), logits.new_empty(rows, chunks), out.new_empty(rows, chunks)
@@ -198,7 +199,7 @@ def process_logits(
 ) -> torch.Tensor:  # fmt: skip
     rows, vocabulary = logits.shape
     out = logits.new_empty(rows, vocabulary)
-    grid = rows, triton.cdiv(vocabulary, CHUNK.value)
+    grid = rows, ceil_div(vocabulary, CHUNK.value)
     _process_logits[grid](
         logits, sequences, positions, depths, *rules, out, logits.stride(0), vocabulary, rules.pending.shape[1]
     )

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div, next_power_of_2
 from baton_kernels.attention.compressed import portable, prologue, sm90
 from baton_kernels.attention.compressed.interface import (
     CompressedIndexerInputs,
@@ -48,7 +48,7 @@ def _compress_arg(step: CompressorStep) -> CompressArg:
 
 
 def _query_blocks(q: torch.Tensor) -> int:
-    return triton.cdiv(q.shape[1] * triton.next_power_of_2(q.shape[2]), prologue.QUERY_VALUES.value)
+    return ceil_div(q.shape[1] * next_power_of_2(q.shape[2]), prologue.QUERY_VALUES.value)
 
 
 class TritonCompressed:
@@ -76,7 +76,7 @@ class TritonCompressed:
             StateWriteArg(_partials_arg(partials), compressor.bias, PagedArg.of(state), tl.constexpr(compressor.ratio))
             for compressor, partials, state, _ in compressions
         )
-        state_ctas = sum(triton.cdiv(each.partials.shape[2], prologue.STATE_COLUMNS.value) for each in compressions)
+        state_ctas = sum(ceil_div(each.partials.shape[2], prologue.STATE_COLUMNS.value) for each in compressions)
         prologue.write_kv[len(batch), 2 + state_ctas](
             _partials_arg(q), _partials_arg(rows), len(q), q_norm.weight, q_norm.eps, *targets, window.norm.weight,
             window.norm.eps, window.cos_sin, PagedArg.of(window.rows), state_writes,
@@ -128,18 +128,18 @@ class TritonCompressed:
         (tokens, heads, dim), row_format = q.shape, window.rows.format
         tile, block = (
             TILE_ROWS // (row_format.value_bytes // dim),
-            max(8, min(HEAD_BLOCK, triton.next_power_of_2(heads))),
+            max(8, min(HEAD_BLOCK, next_power_of_2(heads))),
         )
         ratio, selected = (entries.ratio, entries.selected) if entries else (0, None)
         top_k = 0 if selected is None else selected.shape[1]
         window_ends, window_rows = batch.attended_window(window.tokens)
-        tiles = triton.cdiv(window_rows, tile) + triton.cdiv(top_k or (ratio and batch.max_context // ratio), tile)
-        head_blocks = triton.cdiv(heads, block)
+        tiles = ceil_div(window_rows, tile) + ceil_div(top_k or (ratio and batch.max_context // ratio), tile)
+        head_blocks = ceil_div(heads, block)
         splits = max(1, min(self._num_sms // (tokens * head_blocks), tiles, self.max_splits))
         partials = q.new_empty((tokens, heads, splits, dim), dtype=q.dtype if splits == 1 else torch.float32)
         lse = q.new_empty((tokens, heads, splits), dtype=torch.float32)
         paged = PagedArg.of(window.rows)
-        chunks = triton.cdiv(dim - paged.ROPE.value, SCALE_GROUP) + triton.cdiv(paged.ROPE.value, SCALE_GROUP)
+        chunks = ceil_div(dim - paged.ROPE.value, SCALE_GROUP) + ceil_div(paged.ROPE.value, SCALE_GROUP)
         kernel, sizes = (sm90.attend, (block,)) if self._use_sm90 else (portable.attend, (chunks, block, tile))
         kernel[tokens, splits, head_blocks](
             q, paged, PagedArg.of(entries.rows) if entries else None, selected, window_ends, batch.sequences,

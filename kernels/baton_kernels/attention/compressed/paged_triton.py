@@ -1,5 +1,6 @@
 """Triton device functions that locate and write paged rows, and apply V4's RoPE."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import triton
 import triton.language as tl
 
 from baton_kernels.attention.compressed import layout
-from baton_kernels.attention.compressed.layout import PagedRows
+from baton_kernels.attention.compressed.layout import PagedRows, RowFormat
 from baton_kernels.kv_cache.gpu import FLOAT_TYPES
 from baton_kernels.kv_cache.kernels import as_type, quantize
 
@@ -32,16 +33,17 @@ class PagedArg(NamedTuple):
 
     @classmethod
     def of(cls, rows: PagedRows) -> "PagedArg":
-        row_format = rows.format
-        sizes = (
-            row_format.dim,
-            FLOAT_TYPES[row_format.dtype],
-            row_format.rope_dim * (row_format.kind == "fp8"),
-            row_format.value_bytes,
-        )
-        kinds = row_format.kind == "plain", row_format.kind == "fp8-key"
-        constants = rows.pages.stride(0), rows.page_rows, *kinds, *sizes, row_format.scale_bytes
-        return cls(rows.pages, rows.table, rows.table.shape[1], *map(tl.constexpr, constants))
+        constants = _constants(rows.format, rows.pages.stride(0), rows.page_rows)
+        return cls(rows.pages, rows.table, rows.table.shape[1], *constants)
+
+
+@cache
+def _constants(row_format: RowFormat, page_bytes: int, page_rows: int) -> tuple[tl.constexpr, ...]:
+    """Cached, because a launch finds its compiled kernel sooner if its constants are the same objects as before."""
+    kinds = row_format.kind == "plain", row_format.kind == "fp8-key"
+    values = row_format.dim, FLOAT_TYPES[row_format.dtype], row_format.rope_dim * (row_format.kind == "fp8")
+    sizes = row_format.value_bytes, row_format.scale_bytes
+    return tuple(map(tl.constexpr, (page_bytes, page_rows, *kinds, *values, *sizes)))
 
 
 @triton.jit

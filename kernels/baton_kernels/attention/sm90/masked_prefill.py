@@ -8,20 +8,20 @@ ping-pong on the tensor cores, so that one's softmax overlaps the other's WGMMAs
 import math
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as Tiles
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from baton_kernels.arithmetic import ceil_div, next_power_of_2
 from baton_kernels.attention.sm90.softmax import NO_SCORE
 from baton_kernels.attention.sm90.tile import Shared
 from baton_kernels.attention.support import page_indices, require, require_gpu
 from baton_kernels.batch import Batch
 from baton_kernels.common import ptx
 from baton_kernels.common.device import HOPPER
+from baton_kernels.common.tma import tma_descriptor
 from baton_kernels.kv_cache.kernels import PAGE_SIZE
 from baton_kernels.kv_cache.layout import LayerCache
 from baton_kernels.spec import AttentionSpec
@@ -62,9 +62,9 @@ def _make_masks(
 
 def make_masks(slots: torch.Tensor, page_index: torch.Tensor, max_context: int) -> torch.Tensor:
     """int32 [tokens, words], for contexts of up to `max_context` keys. `page_index` comes from `page_indices`."""
-    (tokens, top_k), words = slots.shape, max(MIN_WORDS, triton.next_power_of_2(triton.cdiv(max_context, 32)))
+    (tokens, top_k), words = slots.shape, max(MIN_WORDS, next_power_of_2(ceil_div(max_context, 32)))
     masks = slots.new_empty((tokens, words))
-    _make_masks[(tokens,)](slots.contiguous(), page_index, masks, top_k, triton.next_power_of_2(top_k), words)
+    _make_masks[(tokens,)](slots.contiguous(), page_index, masks, top_k, next_power_of_2(top_k), words)
     return masks
 
 
@@ -241,11 +241,6 @@ def _attend_masked(
     )
 
 
-def _tma_descriptor(heads: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """Rows past the end are read as zeros."""
-    return TensorDescriptor.from_tensor(heads.flatten(1), [rows, columns], gl.NVMMASharedLayout(128, 16))
-
-
 class Sm90MaskedPrefill:
     name = "baton"
 
@@ -263,9 +258,10 @@ class Sm90MaskedPrefill:
         (count, heads, qk_dim), (span,) = q.shape, batch.spans
         masks = make_masks(slots, batch.cached(Sm90MaskedPrefill, lambda: page_indices(cache, span)), self.max_context)
         out, wave_heads = q.new_empty((count, *v.shape[1:])), math.gcd(heads, HEADS_PER_WAVE)
-        _attend_masked[wave_heads, triton.cdiv(count, 2 * WARPGROUP_M.value), heads // wave_heads](
-            _tma_descriptor(q, WARPGROUP_M.value, PIECE.value), _tma_descriptor(k, self.keys, PIECE.value),
-            _tma_descriptor(v, self.keys, v.shape[2]), masks, out, count, span.context, self.scale, heads,
+        q, k, v = q.flatten(1), k.flatten(1), v.flatten(1)
+        _attend_masked[wave_heads, ceil_div(count, 2 * WARPGROUP_M.value), heads // wave_heads](
+            tma_descriptor(q, WARPGROUP_M.value, PIECE.value), tma_descriptor(k, self.keys, PIECE.value),
+            tma_descriptor(v, self.keys, out.shape[2]), masks, out, count, span.context, self.scale, heads,
             qk_dim // PIECE.value, masks.shape[1],
         )  # fmt: skip
         return out

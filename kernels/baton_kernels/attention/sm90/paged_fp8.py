@@ -3,6 +3,9 @@
 A CTA takes up to 64 heads of one token and loops over tiles of 64 KV rows, which `cp.async` fetches two tiles ahead.
 `tile.py` has the WGMMAs, and `softmax.py` the online softmax. In a small batch up to 32 CTAs split a token's rows. They
 synchronize through a counter and merge in the same launch, in a fixed order.
+
+The batch-invariant variant cuts every token's rows into the same number of consecutive splits, and folds their outputs
+one after another. A small batch has a CTA for each split, and in a large one a single CTA takes them all in turn.
 """
 
 import math
@@ -13,6 +16,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.attention.sm90 import softmax, tile
 from baton_kernels.attention.sm90.tile import GROUP, GROUPS, LATENT, STAGES, TILE
 from baton_kernels.attention.support import LATENT_DIM, num_kv_splits, require_gpu, require_kv_layout
@@ -29,6 +33,32 @@ MAX_SPLITS = 1 << LOG2_MAX_SPLITS.value
 # often, but fill the GPU with fewer splits and so leave less to merge.
 HEAD_BLOCKS = {8: 64, 16: 256, 32: 1024, 64: math.inf}
 MAX_ONE_WARPGROUP_HEADS = 16  # more heads than this take two warpgroups
+
+
+@gluon.jit
+def _fold_factors(max_lse: gl.tensor, denominator: gl.tensor, lse: gl.tensor) -> gl.tuple:
+    """The new `max_lse` and `denominator`, and the factors of the earlier splits' sum and of this split's output."""
+    new_max = gl.maximum(max_lse, lse)
+    old, new = gl.exp2(max_lse - new_max), gl.exp2(lse - new_max)
+    return new_max, gl.fma(denominator, old, new), old, new
+
+
+@gluon.jit
+def _merge_in_order(
+    out: gl.tensor, partials: gl.tensor, lse: gl.tensor, split: gl.tensor, heads: gl.tensor,
+    block: gl.constexpr, splits: gl.constexpr,
+) -> None:  # fmt: skip
+    """Like `_merge`, with the arithmetic of a CTA that takes all the splits in turn."""
+    slice_size: gl.constexpr = block * LATENT // splits
+    layout: gl.constexpr = gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
+    at = split * slice_size + gl.arange(0, slice_size, layout)
+    total, denominator = gl.zeros([slice_size], gl.float32, layout), gl.zeros([slice_size], gl.float32, layout)
+    max_lse = gl.full([slice_size], softmax.NO_SCORE, gl.float32, layout)
+    for source in gl.static_range(splits):
+        split_lse = gl.load(lse + source * block + at // LATENT, cache_modifier=".cg")
+        max_lse, denominator, old, new = _fold_factors(max_lse, denominator, split_lse)
+        total = gl.fma(total, old, gl.load(partials + source * (block * LATENT) + at, cache_modifier=".cg") * new)
+    gl.store(out + at, (total * (1.0 / denominator)).to(out.dtype.element_ty), at < heads * LATENT)
 
 
 @gluon.jit
@@ -58,11 +88,12 @@ def _attend_paged_fp8(
     q: gl.tensor, rows: gl.tensor, source: gl.tensor, positions: gl.tensor, sequences: gl.tensor,
     out: gl.tensor, partials: gl.tensor, lse: gl.tensor, counters: gl.tensor,
     token_stride: int, head_stride: int, table_stride: int, scale: float, splits: int, all_heads: int,
-    top_k: gl.constexpr, block: gl.constexpr,
+    top_k: gl.constexpr, block: gl.constexpr, fixed_splits: gl.constexpr,
 ) -> None:  # fmt: skip
     """A task is `block` heads of one token. Each of its `splits` CTAs takes every `splits`-th tile of the KV rows.
 
     `source` holds each token's slots, or each sequence's pages if `top_k` is 0. `scale` includes log2(e).
+    `fixed_splits`, unless it is 0, selects the batch-invariant variant. `splits` is then that number, or 1.
     """
     dense: gl.constexpr = top_k == 0
     qk_layout: gl.constexpr = tile.qk_layout(block, gl.num_warps())
@@ -80,9 +111,13 @@ def _attend_paged_fp8(
     else:
         source += token * top_k
         end = top_k
+    first_tile, tile_step = split, splits
+    if fixed_splits:
+        split_tiles = gl.maximum(gl.cdiv(end, TILE * fixed_splits), 1)
+        first_tile, tile_step = split * split_tiles, 1
     first_slots: gl.tuple = ()
     for step in gl.static_range(STAGES):
-        first_slots += (tile.load_slots(source, split + step * splits, end, dense),)
+        first_slots += (tile.load_slots(source, first_tile + step * tile_step, end, dense),)
     q += token * token_stride + first_head.to(gl.int64) * head_stride
     q_latent, q_rope = tile.load_queries(q, head_stride, heads, block, LATENT)
     if not dense:
@@ -93,7 +128,10 @@ def _attend_paged_fp8(
         tile.fetch(pipeline, step, rows, first_slots[step])
         hopper.async_copy.commit_group()
     used = end if dense else gl.max(gl.where(selected >= 0, at + 1, 0), 0)  # a short context ends in -1s
-    tiles = ptx.warp_uniform(gl.cdiv(used, TILE))
+    tiles = gl.cdiv(used, TILE)
+    if fixed_splits:
+        tiles = gl.minimum(tiles, first_tile + split_tiles * (fixed_splits // splits))
+    tiles = ptx.warp_uniform(tiles)
     terms, ropes, divisor = tile.stage_queries(q_latent, q_rope, tile.SMEM_8BIT)
     factor = gl.convert_layout(divisor * scale, gl.SliceLayout(0, qk_layout))[None, :]
     hopper.fence_async_shared()
@@ -101,11 +139,13 @@ def _attend_paged_fp8(
     weights = gl.allocate_shared_memory(gl.float16, [GROUPS * block, TILE], tile.SMEM_16BIT)
     max_score, row_sum = softmax.start(TILE, block, qk_layout)
     acc = (gl.zeros([GROUP, block], gl.float32, pv_layout),) * GROUPS
+    if fixed_splits:
+        total, max_lse, denominator = acc, max_score, gl.zeros_like(max_score)
     stage = 0
-    for index in range(split, tiles, splits):
+    for index in range(first_tile, tiles, tile_step):
         hopper.async_copy.wait_group(STAGES - 1)
         gl.thread_barrier()
-        next_tile = index + STAGES * splits
+        next_tile = index + STAGES * tile_step
         slots = tile.load_slots(source, next_tile, end, dense)
         scores, scales = tile.score(pipeline, stage, tile.in_loop(terms, index), tile.in_loop(ropes, index))
         values = tile.load_values(pipeline, stage)
@@ -122,9 +162,22 @@ def _attend_paged_fp8(
         hopper.async_copy.commit_group()
         acc = hopper.warpgroup_mma_wait(0, pending)
         stage = (stage + 1) % STAGES
+        if fixed_splits and ((index + 1) % split_tiles == 0 or index + 1 == tiles):
+            scaling, done_lse = softmax.finish(max_score, row_sum, pv_layout)
+            max_lse, denominator, old, new = _fold_factors(max_lse, denominator, done_lse)
+            old, new = gl.convert_layout(old, scaling.type.layout), gl.convert_layout(new, scaling.type.layout)
+            folded: gl.tuple = ()
+            for group in gl.static_range(GROUPS):
+                folded += (gl.fma(total[group], old[None, :], acc[group] * scaling[None, :] * new[None, :]),)
+            total, acc = folded, (gl.zeros_like(acc[0]),) * GROUPS
+            max_score, row_sum = gl.full_like(max_score, softmax.NO_SCORE), gl.zeros_like(row_sum)
     hopper.async_copy.wait_group(0)
 
-    inverse, split_lse = softmax.finish(max_score, row_sum, pv_layout)
+    if fixed_splits:
+        inverse = gl.convert_layout(gl.where(denominator > 0, 1.0 / denominator, 0.0), gl.SliceLayout(0, pv_layout))
+        acc, split_lse = total, max_lse
+    else:
+        inverse, split_lse = softmax.finish(max_score, row_sum, pv_layout)
     out += (token * all_heads + first_head) * LATENT
     if splits == 1:
         tile.store_output(out, acc, inverse, heads)
@@ -135,9 +188,12 @@ def _attend_paged_fp8(
         lse_index = split * block + gl.arange(0, block, gl.SliceLayout(0, qk_layout))
         gl.store(lse + lse_index, split_lse)
         ptx.sync_ctas(counters + task, splits)
-        for level in gl.static_range(1, LOG2_MAX_SPLITS + 1):  # all split counts share one compiled kernel
-            if splits == 1 << level:
-                _merge(out, partials, lse, split, heads, block, 1 << level)
+        if fixed_splits:
+            _merge_in_order(out, partials, lse, split, heads, block, fixed_splits)
+        else:
+            for level in gl.static_range(1, LOG2_MAX_SPLITS + 1):  # all split counts share one compiled kernel
+                if splits == 1 << level:
+                    _merge(out, partials, lse, split, heads, block, 1 << level)
 
 
 def head_block(heads: int, tokens: float) -> int:
@@ -148,13 +204,14 @@ class Sm90PagedAttention:
     """Serves decode and prefill."""
 
     name = "baton"
+    fixed_splits = 0
 
     def __init__(self, spec: AttentionSpec, workspace: Workspace) -> None:
         require_gpu(self.name, spec, HOPPER)
         require_kv_layout(self.name, spec, "fp8")
         self.scale, self.workspace = spec.scale * math.log2(math.e), workspace
         self.num_sms = sm_count(spec.device)
-        rows = self._scratch_rows(spec)
+        rows = self.num_sms * max(HEAD_BLOCKS)  # a partial output for each head of each CTA in a wave
         self.scratch: list[BufferSpec] = [((rows, LATENT_DIM), torch.float32), ((rows,), torch.float32)]
         workspace.reserve(self.name, *self.scratch)
 
@@ -163,29 +220,20 @@ class Sm90PagedAttention:
         out = q.new_empty((tokens, heads, LATENT_DIM))
         if not tokens:
             return out
-        # Prefill uses one variant, which is compiled at start-up.
-        block = head_block(heads, math.inf if batch.spans else tokens)
-        tasks = tokens * triton.cdiv(heads, block)
-        tiles = triton.cdiv(batch.max_context if slots is None else slots.shape[1], PAGE_SIZE)
-        # A task's CTAs wait for each other, so they are kept to one wave. A CTA with a single tile spends most of its
-        # time merging, which pays only when the GPU is nearly idle.
-        splits = num_kv_splits(tasks, self.num_sms, min(MAX_SPLITS, tiles if tasks <= 2 else tiles // 2))
-        self._launch(q, cache, batch, slots, out, block, splits)
-        return out
-
-    def _scratch_rows(self, spec: AttentionSpec) -> int:
-        """The most partial outputs of one launch. There is one for each head and split."""
-        return self.num_sms * max(HEAD_BLOCKS)
-
-    def _launch(
-        self, q: torch.Tensor, cache: LayerCache, batch: Batch, slots: torch.Tensor | None, out: torch.Tensor,
-        block: int, splits: int,
-    ) -> None:  # fmt: skip
-        tokens, heads, _ = q.shape
+        block, splits = self._block_and_splits(batch, heads, batch.max_context if slots is None else slots.shape[1])
         source, top_k = (cache.latent_table, 0) if slots is None else (slots.contiguous(), slots.shape[1])
         partials, lse = self.workspace.take(self.name, *self.scratch)
-        _attend_paged_fp8[(tokens * triton.cdiv(heads, block) * splits,)](
+        _attend_paged_fp8[(tokens * ceil_div(heads, block) * splits,)](
             q, cache.latents, source, batch.positions, batch.sequences, out, partials, lse, self.workspace.counters,
-            q.stride(0), q.stride(1), source.stride(0), self.scale, splits, heads, top_k, block,
+            q.stride(0), q.stride(1), source.stride(0), self.scale, splits, heads, top_k, block, self.fixed_splits,
             num_warps=4 if block <= MAX_ONE_WARPGROUP_HEADS else 8, launch_pdl=True,
         )  # fmt: skip
+        return out
+
+    def _block_and_splits(self, batch: Batch, heads: int, kv_rows: int) -> tuple[int, int]:
+        """The heads and the CTAs of a task. A task's CTAs wait for each other, so they are kept to one wave."""
+        # Prefill uses one variant, which is compiled at start-up.
+        block = head_block(heads, math.inf if batch.spans else len(batch))
+        tasks, tiles = len(batch) * ceil_div(heads, block), ceil_div(kv_rows, PAGE_SIZE)
+        # A CTA with a single tile spends most of its time merging, which pays only when the GPU is nearly idle.
+        return block, num_kv_splits(tasks, self.num_sms, min(MAX_SPLITS, tiles if tasks <= 2 else tiles // 2))

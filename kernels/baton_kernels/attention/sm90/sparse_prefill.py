@@ -10,12 +10,12 @@ two PV warpgroups accumulates half of the latent values, and then fetches its ha
 import math
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.attention.gathered import GatheredPrefill
 from baton_kernels.attention.sm90.softmax import NO_SCORE
 from baton_kernels.attention.sm90.tile import LATENT, ROPE, SMEM_16BIT, TILE, Shared, in_loop
@@ -229,6 +229,6 @@ class Sm90SparsePrefill(GatheredPrefill):
 
     def attend(self, q: torch.Tensor, keys: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         out, blocks = q.new_empty((*q.shape[:2], LATENT_DIM)), q.shape[1] // self.head_block
-        tasks, tiles = len(q) * blocks, triton.cdiv(positions.shape[1], TILE.value)
+        tasks, tiles = len(q) * blocks, ceil_div(positions.shape[1], TILE.value)
         _sparse_prefill[(min(tasks, self.num_sms),)](q, keys, positions, out, tasks, self.scale, blocks, tiles)
         return out

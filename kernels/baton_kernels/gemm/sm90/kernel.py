@@ -1,15 +1,15 @@
 """The SM90 block-fp8 GEMM's entry point, launcher and supported shapes. `__init__.py` explains its tiling."""
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TmaDescriptor
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.common import pdl
+from baton_kernels.common.tma import tma_descriptor
 from baton_kernels.gemm.activations import GROUP, GemmOperand
 from baton_kernels.gemm.interface import WEIGHT_BLOCK, Weight
 from baton_kernels.gemm.sm90.consumer import consumer
@@ -61,11 +61,6 @@ def _gemm_sm90(
     )
 
 
-def _tma_descriptor(matrix: torch.Tensor, block_rows: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * matrix.itemsize, rank=2)
-    return TensorDescriptor.from_tensor(matrix, [block_rows, WEIGHT_BLOCK], layout)
-
-
 def supports(weight: Weight, dtype: torch.dtype) -> bool:
     """Whether the kernel takes `weight`. TMA needs rows that are a multiple of 16 bytes."""
     n, k = weight.values.shape[-2:]
@@ -74,7 +69,7 @@ def supports(weight: Weight, dtype: torch.dtype) -> bool:
 
 
 def count_output_tiles(m: int, n: int) -> int:
-    return triton.cdiv(m, TILE_ROWS) * triton.cdiv(n, 2 * WEIGHT_BLOCK)
+    return ceil_div(m, TILE_ROWS) * ceil_div(n, 2 * WEIGHT_BLOCK)
 
 
 class Sm90Gemm:
@@ -95,9 +90,9 @@ class Sm90Gemm:
         """
         m, (n, k) = len(out.values), weight.values.shape[-2:]
         _gemm_sm90[(self._num_sms,)](
-            _tma_descriptor(x.values, WARPGROUP_ROWS) if sources is None else x.values, x.scales, sources,
-            _tma_descriptor(weight.values.view(-1, k), WEIGHT_BLOCK), weight.scales,
-            _tma_descriptor(out.values, WARPGROUP_ROWS), out.scales, schedule.table if schedule else None,
+            tma_descriptor(x.values, WARPGROUP_ROWS, WEIGHT_BLOCK) if sources is None else x.values, x.scales, sources,
+            tma_descriptor(weight.values.view(-1, k), WEIGHT_BLOCK, WEIGHT_BLOCK), weight.scales,
+            tma_descriptor(out.values, WARPGROUP_ROWS, WEIGHT_BLOCK), out.scales, schedule.table if schedule else None,
             self._counter, m, n, k // WEIGHT_BLOCK, x.scale_stride, out.scale_stride, swiglu_limit,
             out.scales is not None, launch_pdl=True,
         )  # fmt: skip

@@ -1,7 +1,8 @@
-"""The grouped GEMM for mxfp4 experts: the launcher, and the kernel for many tokens per expert.
+"""The grouped GEMM for mxfp4 experts: the launcher, and the kernel for any GPU and any number of tokens.
 
-A CTA multiplies 64 pairs by 128 weight rows. It dequantizes the weights to bfloat16 in registers, where they are the
-MMA's first operand, and the activations stay in bfloat16. The gate and up projection applies SwiGLU as it stores.
+A CTA multiplies 16 or 64 pairs by up to 128 weight rows. It dequantizes the weights to bfloat16 in registers, where
+they are the MMA's first operand, and the activations stay in bfloat16. The gate and up projection applies SwiGLU as it
+stores. `small_m.py` is faster for very few tokens per expert, and on Hopper `sm90.py` is faster for many.
 """
 
 import math
@@ -11,10 +12,14 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.common import pdl
+from baton_kernels.common.device import is_hopper, sm_count
+from baton_kernels.common.tma import tma_descriptor
 from baton_kernels.gemm.interface import Weight
 from baton_kernels.moe.dispatch import ExpertLists, find_tile, read_tile
-from baton_kernels.moe.mxfp4 import small_m
+from baton_kernels.moe.interface import ExpertWeights
+from baton_kernels.moe.mxfp4 import sm90, small_m
 from baton_kernels.moe.mxfp4.layout import BLOCK_K, GROUP, GROUPS, dequantize, store_result
 from baton_kernels.spec import UnsupportedError
 
@@ -26,7 +31,7 @@ class Mxfp4Config(NamedTuple):
     warps: int = 4
 
 
-# The first selects the kernel of `small_m.py`, which sums in another order. The other two give the same bits.
+# The first selects the kernel of `small_m.py`.
 MMA_SYNC_BLOCK_M, SMALL_BLOCK_M, LARGE_BLOCK_M = 8, 16, 64
 CONFIGS = {  # of the gate and up projection, and of the down projection
     MMA_SYNC_BLOCK_M: (Mxfp4Config(32, 2, 1, 1), Mxfp4Config(128, 2, 4)),
@@ -72,29 +77,52 @@ def _mxfp4_gemm(
         store_result(out, acc, pair, valid, first + column, swiglu_limit, GATED, N)
 
 
-def grouped_gemm(
-    x: torch.Tensor, weight: Weight, lists: ExpertLists, gated: bool, swiglu_limit: float | None = None
-) -> torch.Tensor:
-    """One projection of the experts, with an output row for each pair.
+class Mxfp4Gemm:
+    """An instance serves one CUDA stream. Its launches share the tile counter, so two must never run concurrently."""
 
-    If `gated`, this is the gate and up projection: `x` has a row for each token, and SwiGLU makes the output N / 2
-    wide. Otherwise it is the down projection, and `x` has a row for each pair.
-    """
-    assert weight.scales is not None
-    if lists.shared_tiles:
-        raise UnsupportedError("on a GPU, a stack of fp4 experts cannot hold the shared expert")
-    n, k_blocks = weight.values.shape[1], 2 * weight.values.shape[2] // BLOCK_K
-    config = CONFIGS[lists.block_m][0 if gated else 1]
-    n_tiles, max_tiles = n // config.block_n, triton.cdiv(config.k_blocks, k_blocks)
-    tiles_per_cta = max(count for count in range(1, max_tiles + 1) if n_tiles % count == 0)
-    out = x.new_empty(lists.pair_rows.numel(), n // 2 if gated else n)
-    kernel, stages, registers = _mxfp4_gemm, config.stages, None
-    if lists.block_m == MMA_SYNC_BLOCK_M:
-        kernel, stages, registers = small_m.mxfp4_gemm_small_m, math.gcd(stages, k_blocks), small_m.REGISTERS
-    kernel[1, n_tiles // tiles_per_cta, len(lists.tiles)](
-        x, weight.values.view(torch.int16), weight.scales.flatten().view(torch.int32), out, lists.counts,
-        lists.pairs_by_expert, lists.tiles, *lists.pair_rows.shape, swiglu_limit, gated, n, k_blocks, lists.block_m,
-        config.block_n, tiles_per_cta, stages,
-        num_warps=config.warps, maxnreg=registers, launch_pdl=pdl.is_supported(x.device),
-    )  # fmt: skip
-    return out
+    def __init__(self, device: torch.device, k_width: int) -> None:
+        """`k_width` is for the kernel of `small_m.py`."""
+        self._num_sms, self._is_hopper, self._use_pdl = sm_count(device), is_hopper(device), pdl.is_supported(device)
+        self._k_width, self._counter = k_width, torch.zeros(1, dtype=torch.int32, device=device)
+
+    def block_m(self, tokens_per_expert: float, experts: ExpertWeights) -> int:
+        """The rows in a tile of an expert's list, which also decides the kernel."""
+        if tokens_per_expert <= SMALL_BLOCK_M:
+            return MMA_SYNC_BLOCK_M if tokens_per_expert <= MMA_SYNC_BLOCK_M else SMALL_BLOCK_M
+        fits = all(stack.values.shape[1] % sm90.BLOCK_N.value == 0 for stack in (experts.gate_up, experts.down))
+        return sm90.BLOCK_M.value if self._is_hopper and fits else LARGE_BLOCK_M
+
+    def __call__(
+        self, x: torch.Tensor, weight: Weight, lists: ExpertLists, gated: bool, swiglu_limit: float | None = None
+    ) -> torch.Tensor:
+        """One projection of the experts, with an output row for each pair.
+
+        If `gated`, this is the gate and up projection: `x` has a row for each token, and SwiGLU makes the output N / 2
+        wide. Otherwise it is the down projection, and `x` has a row for each pair.
+        """
+        assert weight.scales is not None
+        if lists.shared_tiles:
+            raise UnsupportedError("on a GPU, a stack of fp4 experts cannot hold the shared expert")
+        n, k_blocks = weight.values.shape[1], 2 * weight.values.shape[2] // BLOCK_K
+        out, units = x.new_empty(lists.pair_rows.numel(), n // 2 if gated else n), weight.values.view(torch.int16)
+        arguments = (
+            weight.scales.flatten().view(torch.int32), out, lists.counts, lists.pairs_by_expert, lists.tiles,
+            *lists.pair_rows.shape, swiglu_limit, gated, n, k_blocks,
+        )  # fmt: skip
+        if lists.block_m == sm90.BLOCK_M.value:
+            descriptor = tma_descriptor(units.view(-1, GROUP.value), sm90.BLOCK_N.value, GROUP.value)
+            sm90.mxfp4_gemm_sm90[(self._num_sms,)](self._counter, x, descriptor, *arguments, launch_pdl=True)
+            return out
+        config = CONFIGS[lists.block_m][0 if gated else 1]
+        n_tiles, max_tiles = n // config.block_n, ceil_div(config.k_blocks, k_blocks)
+        tiles_per_cta = max(count for count in range(1, max_tiles + 1) if n_tiles % count == 0)
+        grid, tiles = (1, n_tiles // tiles_per_cta, len(lists.tiles)), (lists.block_m, config.block_n, tiles_per_cta)
+        options = {"num_warps": config.warps, "launch_pdl": self._use_pdl}
+        if lists.block_m == MMA_SYNC_BLOCK_M:
+            depth = math.gcd(config.stages, k_blocks)
+            small_m.mxfp4_gemm_small_m[grid](
+                x, units, *arguments, *tiles, depth, self._k_width, maxnreg=small_m.REGISTERS, **options
+            )
+        else:
+            _mxfp4_gemm[grid](x, units, *arguments, *tiles, config.stages, **options)
+        return out

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.gemm.activations import swiglu
 from baton_kernels.gemm.interface import MXFP4_GROUP, Weight
 from baton_kernels.spec import UnsupportedError
@@ -56,7 +57,7 @@ def pack(stack: Weight, gated: bool) -> None:
             rows = rows.unflatten(1, (2, -1, INTERLEAVE.value)).transpose(1, 2).flatten(1, 3)
         return rows.unflatten(2, (k // BLOCK_K, len(BIT_POSITIONS), -1)).transpose(1, 2)
 
-    chunk_size = triton.cdiv(PACK_CHUNK, n * k)
+    chunk_size = ceil_div(PACK_CHUNK, n * k)
     for values, scales in zip(stack.values.split(chunk_size), stack.scales.split(chunk_size), strict=True):
         numbers = by_k_block(torch.stack((values & 0xF, values >> 4), -1).flatten(2)).unbind(3)
         units = torch.stack([table[codes.int()] for table, codes in zip(tables, numbers, strict=True)]).sum(0)
@@ -75,7 +76,7 @@ def dequantize(units: tl.tensor, scales: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _gate_and_up(x: tl.tensor) -> tl.tuple:
+def gate_and_up(x: tl.tensor) -> tl.tuple:
     return x.reshape(x.shape[0] // (2 * INTERLEAVE), 2, INTERLEAVE, x.shape[1]).permute(0, 2, 3, 1).split()
 
 
@@ -90,6 +91,6 @@ def store_result(
         tl.store(out + pair.to(tl.int64)[None, :] * N + column[:, None], acc.to(tl.bfloat16), valid[None, :])
     else:
         within = column // (2 * INTERLEAVE) * INTERLEAVE + column % INTERLEAVE
-        at, _ = _gate_and_up(tl.where(valid, pair, -1)[None, :] * (N // 2) + within[:, None])
-        gate, up = _gate_and_up(acc)
+        at, _ = gate_and_up(tl.where(valid, pair, -1)[None, :] * (N // 2) + within[:, None])
+        gate, up = gate_and_up(acc)
         tl.store(out + at, swiglu(gate, up, swiglu_limit).to(tl.bfloat16), at >= 0)

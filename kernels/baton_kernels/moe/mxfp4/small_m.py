@@ -13,6 +13,9 @@ from baton_kernels.moe.dispatch import find_tile, read_tile
 from baton_kernels.moe.mxfp4.layout import GROUP, GROUPS, dequantize, store_result
 
 REGISTERS = 128  # lets all the warps of a typical decode step be resident at once
+# The consecutive values of a row that a thread loads. Only 2 gives each value the place in an MMA that it has in a
+# WGMMA of the other kernels, and so gives their bits. It takes four times as many loads.
+FASTEST_K_WIDTH, WGMMA_ORDER_K_WIDTH = 8, 2
 
 
 @gluon.constexpr_function
@@ -23,9 +26,9 @@ def _result_layout(warps: int) -> gl.NVMMADistributedLayout:
 @gluon.jit
 def _load_weights(
     units: gl.tensor, scales: gl.tensor, iteration: gl.tensor, N: gl.constexpr, K_BLOCKS: gl.constexpr,
-    BLOCK_N: gl.constexpr,
+    BLOCK_N: gl.constexpr, K_WIDTH: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _result_layout(gl.num_warps()), 8)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _result_layout(gl.num_warps()), K_WIDTH)
     column, k_offset = gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT)), gl.arange(0, GROUP, gl.SliceLayout(0, LAYOUT))
     first = iteration % K_BLOCKS * N + iteration // K_BLOCKS * BLOCK_N
     pointers = units + first * GROUP + (column[:, None] * GROUP + k_offset[None, :])
@@ -45,11 +48,11 @@ def mxfp4_gemm_small_m(
     x: gl.tensor, units: gl.tensor, scales: gl.tensor, out: gl.tensor, counts: gl.tensor, pairs_by_expert: gl.tensor,
     tiles: gl.tensor, tokens: gl.tensor, pairs_per_token: gl.tensor, swiglu_limit: gl.tensor, GATED: gl.constexpr,
     N: gl.constexpr, K_BLOCKS: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, TILES_PER_CTA: gl.constexpr,
-    PREFETCH_DEPTH: gl.constexpr,
+    PREFETCH_DEPTH: gl.constexpr, K_WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The arguments are those of `gemm._mxfp4_gemm`. PREFETCH_DEPTH must divide K_BLOCKS."""
+    """Apart from K_WIDTH, the arguments are those of `gemm._mxfp4_gemm`. PREFETCH_DEPTH must divide K_BLOCKS."""
     RESULT: gl.constexpr = _result_layout(gl.num_warps())
-    INPUT: gl.constexpr = gl.DotOperandLayout(1, RESULT, 8)
+    INPUT: gl.constexpr = gl.DotOperandLayout(1, RESULT, K_WIDTH)
     if GATED:
         pdl.wait_and_launch_dependents()
     tile = find_tile(counts, tiles, 0)
@@ -65,7 +68,7 @@ def mxfp4_gemm_small_m(
     units, scales = units + start * GROUP, scales + start
     weights: gl.tuple = ()
     for ahead in gl.static_range(PREFETCH_DEPTH):
-        weights += (_load_weights(units, scales, ahead, N, K_BLOCKS, BLOCK_N),)
+        weights += (_load_weights(units, scales, ahead, N, K_BLOCKS, BLOCK_N, K_WIDTH),)
     if not GATED:
         pdl.wait_and_launch_dependents()
     else:
@@ -84,7 +87,7 @@ def mxfp4_gemm_small_m(
                 iteration = gl.minimum(
                     n_tile * K_BLOCKS + k_block + ahead + PREFETCH_DEPTH, TILES_PER_CTA * K_BLOCKS - 1
                 )
-                next_weights += (_load_weights(units, scales, iteration, N, K_BLOCKS, BLOCK_N),)
+                next_weights += (_load_weights(units, scales, iteration, N, K_BLOCKS, BLOCK_N, K_WIDTH),)
                 for group in gl.static_range(GROUPS):
                     acc = ampere.mma_v2(groups[group], inputs[group], acc)
                 inputs = next_inputs

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from baton_kernels.arithmetic import ceil_div
 from baton_kernels.sampling.interface import SamplingBatch
 from baton_kernels.sampling.state import interface
 from baton_kernels.sampling.state.interface import ResolvedTokens, SequenceState
@@ -120,7 +121,7 @@ class TritonSequenceStateOps:
         temperature, top_p, min_p = (state.filters.new_empty(count) for _ in range(3))
         sampling = SamplingBatch(temperature, integers[0], top_p, min_p, state.seeds.new_empty(count), integers[1])
         out = ResolvedTokens(integers[2], integers[3], integers[4], sampling)
-        _resolve[(triton.cdiv(count, COLUMNS.value),)](
+        _resolve[(ceil_div(count, COLUMNS.value),)](
             tokens, sequences, offsets, *state, out.tokens, out.positions, out.depths, *sampling, count,
             state.pending.shape[1],
         )  # fmt: skip

@@ -1,0 +1,37 @@
+"""TMA descriptors of matrices. They are cached, because making three takes the host longer than launching a kernel."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+MAX_SWIZZLE_BYTES = 128
+MAX_CACHED = 4096  # a model's weights, and the few addresses at which the allocator puts its activations
+
+
+class _Address(NamedTuple):
+    """What Triton reads of a descriptor's tensor. The tensor itself would keep its memory from being freed."""
+
+    pointer: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.pointer
+
+
+def tma_descriptor(matrix: torch.Tensor, block_rows: int, block_columns: int) -> TensorDescriptor:
+    """For copying blocks of `matrix` to or from swizzled shared memory. Rows past its end are read as zeros.
+
+    The descriptor does not keep `matrix` alive, so a temporary must outlive the launch.
+    """
+    return _descriptor(matrix.data_ptr(), matrix.dtype, matrix.shape, matrix.stride(), block_rows, block_columns)
+
+
+@lru_cache(MAX_CACHED)
+def _descriptor(
+    pointer: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], block_rows: int, block_columns: int
+) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(min(block_columns * dtype.itemsize, MAX_SWIZZLE_BYTES), 8 * dtype.itemsize)
+    return TensorDescriptor(_Address(pointer, dtype), shape, strides, [block_rows, block_columns], layout)
