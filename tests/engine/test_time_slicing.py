@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -145,6 +146,19 @@ def test_a_step_pauses_only_if_it_would_delay_a_stream_beyond_the_target(tokens,
     (prefill,) = [plan for plan in gpu.plans if plan.chunks]
     assert prefill.pausable == pauses
     assert len(prefill.decode_slots) == (0 if pauses else streams)
+
+
+def test_without_prefill_few_decode_steps_are_timed_and_the_slices_still_follow_them():
+    worker = SimWorker("both", SimDevice(1000), max_tokens=8192)
+    gpu = VirtualGpu(worker, layers=20)
+    gpu.start_timer = mock.Mock(wraps=gpu.start_timer)
+    loop = engine_loop(gpu)
+    SimClient([job([1, 2, 3], 1000)], worker)
+    for step in range(160):
+        gpu.layers = 20 if step < 80 else 61  # as if the batch had grown
+        loop.step()
+    assert gpu.start_timer.call_count < 160 / 10
+    assert loop._slicer._own_slice_seconds() == pytest.approx(3 * 61 * DECODE_SECONDS)
 
 
 def prefill_beside_a_worker(allowed_seconds, prompts):
