@@ -1,4 +1,4 @@
-"""TMA descriptors of matrices. They are cached, because making three takes the host longer than launching a kernel."""
+"""TMA descriptors of matrices. They are cached, because building them is much of a launch's time on the host."""
 
 from functools import lru_cache
 from typing import NamedTuple

@@ -2,7 +2,7 @@
 
 A CTA computes a BLOCK_M x BLOCK_N tile over one split of K. The operands are swapped: the weights take the 64 rows of
 the MMA and the tokens its columns, so that a few tokens need little padding. K is split until every SM has work, and
-the next kernel reduces the partials. Each CTA prefetches its first weights into L2 before the PDL wait.
+the next kernel reduces the partials. Where there is PDL, the first weights are prefetched before its wait.
 
 On Hopper, the kernel of `split_k_sm90.py` takes the place of this file's for the weights that it supports.
 """
@@ -136,7 +136,7 @@ class SplitKGemm:
         """The number of splits that fills the GPU. An `aux` GEMM of one tile is too small to count."""
         tiles = _count_tiles(m, weight)
         if aux and len(aux.values) > BLOCK_N:
-            tiles += _count_tiles(m, aux) * aux.values.itemsize
+            tiles += _count_tiles(m, aux) * aux.values.itemsize  # It is split that many times as often.
         return plan_splits(weight, CTAS_PER_SM * self._num_sms // tiles).splits
 
     def __call__(

@@ -22,12 +22,12 @@ from baton_kernels.gemm.activations import GROUP
 BLOCK_N, BLOCK_BYTES = gl.constexpr(64), gl.constexpr(128)
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 ONE_PER_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-# BLOCKS and STAGES for each BLOCK_M: where a CTA has an SM to itself, and where two must fit its shared memory.
+# For each BLOCK_M, the K blocks per stage (BLOCKS) and the STAGES: with one CTA per SM, and with two.
 PIPELINES = {8: ((4, 4), (4, 3)), 16: ((4, 4), (2, 5)), 32: ((4, 4), (2, 4)), 64: ((2, 6), (2, 3))}
 
 
 class Rows(NamedTuple):
-    """A tile's tokens: `count` consecutive rows from `first`, or else the pairs at `pairs + first`."""
+    """A tile's tokens: `count` consecutive rows from `first`, or else the (token, expert) pairs at `pairs + first`."""
 
     first: gl.tensor
     count: gl.tensor
@@ -80,7 +80,7 @@ def mainloop(
 ) -> gl.tensor:  # fmt: skip
     """Multiply the `valid_n` weight rows at `w` by the `rows` of `x`, over the K blocks from `start` to `end`.
 
-    The result is [BLOCK_N, BLOCK_M]. If WAITS, this makes the PDL wait, between its loads of weights and of tokens.
+    The result is [BLOCK_N, BLOCK_M]. If WAITS, this executes the PDL wait, before its first load of tokens.
     """
     DTYPE: gl.constexpr = w.dtype.element_ty
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
@@ -111,14 +111,14 @@ def mainloop(
                 _copy_scales(row_scales.index(stage), x_scales, scale_stride, start + stage * BLOCKS, end, BLOCKS)
         async_copy.commit_group()
 
-    acc, slot = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, MMA), 0
+    acc, current = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, MMA), 0
     for block in range(start, end, BLOCKS):
-        async_copy.wait_group(STAGES - 2)
+        async_copy.wait_group(STAGES - 2)  # As in Triton's own pipelines, no proxy fence follows `cp.async`.
         gl.thread_barrier()
         pending: gl.tuple = ()
         for index in gl.static_range(BLOCKS):
-            a = w_tiles.index(slot).slice(index * BLOCK_K, BLOCK_K, 1)
-            b = x_tiles.index(slot).slice(index * BLOCK_K, BLOCK_K, 1).permute((1, 0))
+            a = w_tiles.index(current).slice(index * BLOCK_K, BLOCK_K, 1)
+            b = x_tiles.index(current).slice(index * BLOCK_K, BLOCK_K, 1).permute((1, 0))
             if w_scales is None:
                 pending = (hopper.warpgroup_mma(a, b, pending[0] if index else acc, is_async=True),)
             else:
@@ -126,10 +126,10 @@ def mainloop(
         scales: gl.tuple = ()
         if w_scales is not None:
             for index in gl.static_range(BLOCKS):
-                row_scale = row_scales.index(slot).slice(index * BLOCK_M, BLOCK_M).load(gl.SliceLayout(0, MMA))
-                scales += (row_scale * block_scales.index(slot).slice(index, 1).load(gl.SliceLayout(0, MMA)),)
+                row_scale = row_scales.index(current).slice(index * BLOCK_M, BLOCK_M).load(gl.SliceLayout(0, MMA))
+                scales += (row_scale * block_scales.index(current).slice(index, 1).load(gl.SliceLayout(0, MMA)),)
         if block > start:  # the previous stage is refilled while the tensor cores work on this one
-            ahead, free = block + (STAGES - 1) * BLOCKS, (slot + STAGES - 1) % STAGES
+            ahead, free = block + (STAGES - 1) * BLOCKS, (current + STAGES - 1) % STAGES
             if ahead < end:
                 _copy_rows(w_tiles.index(free), w, w_row < valid_n, ahead, end)
                 _copy_rows(x_tiles.index(free), x, x_row < rows.count, ahead, end)
@@ -143,7 +143,7 @@ def mainloop(
             partials = hopper.warpgroup_mma_wait(0, pending)
             for index in gl.static_range(BLOCKS):
                 acc = gl.fma(partials[index], scales[index][None, :], acc)
-        slot = (slot + 1) % STAGES
+        current = (current + 1) % STAGES
     return acc
 
 

@@ -1,8 +1,8 @@
 """The kernels that turn the logits' partials into coefficients, and read the next sublayer's input from the streams.
 
 `read_streams` has two CTAs per token, which both reduce the partials. One computes the input, while the other runs the
-serial Sinkhorn iterations. `read_shifted` replaces it where the input is read with given weights. In a large step those
-second CTAs would keep the first from using the memory's bandwidth, so `finish_logits` does their work beforehand.
+serial Sinkhorn iterations. `read_shifted` replaces it where the input is read with given weights. With many tokens
+the Sinkhorn CTAs would take SMs from the bandwidth-bound ones, so `finish_logits` does their work beforehand.
 """
 
 import triton

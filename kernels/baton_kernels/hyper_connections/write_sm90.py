@@ -1,8 +1,9 @@
-"""The write of a large step on Hopper: it updates the streams and computes their logits, in one pass over memory.
+"""Hopper's update of the residual streams for many tokens. The same pass over memory computes the mixing logits.
 
-A CTA takes 64 tokens and walks along the hidden columns, 64 at a time, with TMA loading the old streams and the
-sublayer's output two steps ahead. The new streams replace the old ones in shared memory, where both the TMA store and
-the logits' WGMMAs read them. The float32 matrix enters as two bfloat16 terms, which keep more of its bits than TF32.
+A CTA takes 64 tokens and loops over the hidden columns, 64 at a time, with TMA loading the old streams and the
+sublayer's output two iterations ahead. The new streams replace the old ones in shared memory, where both the TMA store
+and the logits' WGMMAs read them. The float32 matrix is split into a high and a low bfloat16 part, which together keep
+more of its bits than TF32.
 """
 
 import torch
@@ -60,7 +61,7 @@ def _write_streams_sm90(
     WARPGROUPS: gl.constexpr = gl.num_warps() // 4
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, WARPGROUPS], [16, 2 * PADDED_LOGITS // WARPGROUPS, 16])
     tiles = gl.allocate_shared_memory(y.dtype, [STAGES * (STREAMS + 1), TILE, TILE], y.layout)
-    terms = gl.allocate_shared_memory(y.dtype, [STREAMS, 2 * PADDED_LOGITS, TILE], y.layout)
+    parts = gl.allocate_shared_memory(y.dtype, [STREAMS, 2 * PADDED_LOGITS, TILE], y.layout)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), count=1)
@@ -77,15 +78,15 @@ def _write_streams_sm90(
         coefs += (gl.load(coefficients + token * (STREAMS + STREAMS * STREAMS) + index)[:, None],)
 
     acc, squares = gl.zeros([TILE, 2 * PADDED_LOGITS], gl.float32, MMA), gl.zeros([TILE, TILE], gl.float32, BY_TOKEN)
-    for step in range((end - start) // TILE):
-        slot, column = step % STAGES, start + step * TILE
-        first = slot * (STREAMS + 1)
+    for iteration in range((end - start) // TILE):
+        current, column = iteration % STAGES, start + iteration * TILE
+        first = current * (STREAMS + 1)
         for stream in gl.static_range(STREAMS):
             high = weights[stream].to(y.dtype)
             low = (weights[stream] - high.to(gl.float32)).to(y.dtype)
-            terms.index(stream).store(gl.join(high, low).permute(0, 2, 1).reshape(2 * PADDED_LOGITS, TILE))
+            parts.index(stream).store(gl.join(high, low).permute(0, 2, 1).reshape(2 * PADDED_LOGITS, TILE))
         weights = _load_weights(matrix, min(column + TILE, HIDDEN - TILE) // TILE, STREAMS, HIDDEN, LOGITS)
-        mbarrier.wait(full.index(slot), step // STAGES & 1)
+        mbarrier.wait(full.index(current), iteration // STAGES & 1)
         inputs: gl.tuple = ()
         for index in gl.static_range(STREAMS + 1):
             inputs += (tiles.index(first + index).load(BY_TOKEN).to(gl.float32),)
@@ -100,14 +101,14 @@ def _write_streams_sm90(
         for stream in gl.static_range(STREAMS):
             tma.async_copy_shared_to_global(new, [row, stream * HIDDEN + column], tiles.index(first + stream))
         for stream in gl.static_range(STREAMS):
-            transposed = terms.index(stream).permute((1, 0))
+            transposed = parts.index(stream).permute((1, 0))
             acc = hopper.warpgroup_mma(tiles.index(first + stream), transposed, acc, is_async=True)
         acc = hopper.warpgroup_mma_wait(0, deps=[acc])
-        # The previous step's stage is refilled, because this step's store is still reading its own.
+        # The previous stage is refilled, because the TMA store is still reading the current one.
         tma.store_wait(STREAMS)
         gl.thread_barrier()
-        ahead, free = column + (STAGES - 1) * TILE, (slot + STAGES - 1) % STAGES
-        _load_stage(old, y, tiles, full, free, row, ahead, (step > 0) & (ahead < end), STREAMS, HIDDEN)
+        ahead, free = column + (STAGES - 1) * TILE, (current + STAGES - 1) % STAGES
+        _load_stage(old, y, tiles, full, free, row, ahead, (iteration > 0) & (ahead < end), STREAMS, HIDDEN)
 
     logits = gl.sum(acc.reshape(TILE, PADDED_LOGITS, 2), 2)
     BY_LOGIT: gl.constexpr = logits.type.layout

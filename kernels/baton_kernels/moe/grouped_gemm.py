@@ -1,8 +1,11 @@
 """The grouped GEMM for unquantized or block-fp8 experts, on any GPU. It is tuned for few tokens per expert.
 
-A CTA multiplies one tile of an expert's list by BLOCK_N of its weight rows, with the mainloop of `gemm/split_k.py` or
-`gemm/split_k_sm90.py`. It gathers its input rows through the list, so the activations are never permuted. The output
-has a row for each pair, and the rows of other ranks' experts are not written.
+A CTA multiplies one tile of an expert's list of (token, expert) pairs by BLOCK_N of its weight rows. It gathers its
+input rows through the list, so the activations are never permuted. The output has a row for each pair, and the rows of
+other ranks' experts are not written.
+
+The mainloop is that of `gemm/split_k.py`, or on Hopper that of `gemm/split_k_sm90.py` for the gate and up projection of
+small tiles. A down projection with a short K has a kernel of its own.
 """
 
 import torch
@@ -22,7 +25,7 @@ from baton_kernels.moe.dispatch import ExpertLists, find_tile, read_tile
 SMALL_BLOCK_M, LARGE_BLOCK_M = 16, 64
 BLOCK_N = sm90.BLOCK_N.value
 STAGES = 5
-SM90_PIPELINES = (4, 5), (2, 5)  # as in `split_k_sm90.PIPELINES`
+SM90_PIPELINES = (4, 5), (2, 5)  # K blocks per stage, and stages: with one CTA per SM, and with two
 MAX_SPLITS = 4
 # A K of so few blocks never fills the pipeline, so a CTA pipelines over several N tiles instead.
 SHORT_K_BLOCKS, SHORT_K_STAGES, MAX_TILES_PER_CTA, SHORT_K_CTAS = 4, 3, 8, 2
@@ -39,7 +42,7 @@ def _grouped_gemm(
 ) -> None:  # fmt: skip
     """`x` has a row for each token, or if DOWN for each pair.
 
-    The router is the previous kernel unless DOWN, so only the down projection may read the lists before the PDL wait.
+    The gate and up projection runs right after the router, so it must execute the PDL wait before it reads the lists.
     """
     if not DOWN:
         pdl.wait_and_launch_dependents()

@@ -4,8 +4,8 @@ A CTA takes up to 64 heads of one token and loops over tiles of 64 KV rows, whic
 `tile.py` has the WGMMAs, and `softmax.py` the online softmax. In a small batch up to 32 CTAs split a token's rows. They
 synchronize through a counter and merge in the same launch, in a fixed order.
 
-The batch-invariant variant cuts every token's rows into the same number of consecutive splits, and folds their outputs
-one after another. A small batch has a CTA for each split, and in a large one a single CTA takes them all in turn.
+The batch-invariant variant cuts every token's rows into the same number of consecutive splits, and merges their
+outputs one after another. A small batch has a CTA for each split, and in a large one a single CTA takes them in turn.
 """
 
 import math
@@ -93,7 +93,8 @@ def _attend_paged_fp8(
     """A task is `block` heads of one token. Each of its `splits` CTAs takes every `splits`-th tile of the KV rows.
 
     `source` holds each token's slots, or each sequence's pages if `top_k` is 0. `scale` includes log2(e).
-    `fixed_splits`, unless it is 0, selects the batch-invariant variant. `splits` is then that number, or 1.
+    `fixed_splits`, unless it is 0, selects the batch-invariant variant. `splits` is then that number or 1, and a CTA's
+    tiles are consecutive.
     """
     dense: gl.constexpr = top_k == 0
     qk_layout: gl.constexpr = tile.qk_layout(block, gl.num_warps())
@@ -231,8 +232,8 @@ class Sm90PagedAttention:
         return out
 
     def _block_and_splits(self, batch: Batch, heads: int, kv_rows: int) -> tuple[int, int]:
-        """The heads and the CTAs of a task. A task's CTAs wait for each other, so they are kept to one wave."""
-        # Prefill uses one variant, which is compiled at start-up.
+        """Heads per CTA, and KV splits per task. A task's CTAs wait for each other, so they are kept to one wave."""
+        # Prefill always uses one head count, which is compiled at start-up.
         block = head_block(heads, math.inf if batch.spans else len(batch))
         tasks, tiles = len(batch) * ceil_div(heads, block), ceil_div(kv_rows, PAGE_SIZE)
         # A CTA with a single tile spends most of its time merging, which pays only when the GPU is nearly idle.

@@ -1,8 +1,8 @@
 """The grouped GEMM for mxfp4 experts: the launcher, and the kernel for any GPU and any number of tokens.
 
-A CTA multiplies 16 or 64 pairs by up to 128 weight rows. It dequantizes the weights to bfloat16 in registers, where
-they are the MMA's first operand, and the activations stay in bfloat16. The gate and up projection applies SwiGLU as it
-stores. `small_m.py` is faster for very few tokens per expert, and on Hopper `sm90.py` is faster for many.
+A CTA multiplies 16 or 64 (token, expert) pairs by up to 128 weight rows. It dequantizes the weights to bfloat16 in
+registers, where they are the MMA's first operand, and the activations stay in bfloat16. The gate and up projection
+applies SwiGLU as it stores. `small_m.py` is faster for very few tokens per expert, and on Hopper `sm90.py` for many.
 """
 
 import math
@@ -27,11 +27,11 @@ from baton_kernels.spec import UnsupportedError
 class Mxfp4Config(NamedTuple):
     block_n: int
     stages: int
-    k_blocks: int  # if K has fewer blocks than this, a CTA takes several N tiles
+    min_k_blocks: int  # if K has fewer blocks than this, a CTA takes several N tiles
     warps: int = 4
 
 
-# The first selects the kernel of `small_m.py`.
+# MMA_SYNC_BLOCK_M selects the kernel of `small_m.py`.
 MMA_SYNC_BLOCK_M, SMALL_BLOCK_M, LARGE_BLOCK_M = 8, 16, 64
 CONFIGS = {  # of the gate and up projection, and of the down projection
     MMA_SYNC_BLOCK_M: (Mxfp4Config(32, 2, 1, 1), Mxfp4Config(128, 2, 4)),
@@ -47,7 +47,7 @@ def _mxfp4_gemm(
     K_BLOCKS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TILES_PER_CTA: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The router is the previous kernel if GATED, so only the down projection reads the lists before the PDL wait."""
+    """The gate and up projection runs right after the router, so it reads the lists only after the PDL wait."""
     if GATED:
         pdl.wait_and_launch_dependents()
     tile = find_tile(counts, tiles, 0)
@@ -81,7 +81,7 @@ class Mxfp4Gemm:
     """An instance serves one CUDA stream. Its launches share the tile counter, so two must never run concurrently."""
 
     def __init__(self, device: torch.device, k_width: int) -> None:
-        """`k_width` is for the kernel of `small_m.py`."""
+        """`k_width` is how many consecutive values of a row a thread of `small_m.py` loads."""
         self._num_sms, self._is_hopper, self._use_pdl = sm_count(device), is_hopper(device), pdl.is_supported(device)
         self._k_width, self._counter = k_width, torch.zeros(1, dtype=torch.int32, device=device)
 
@@ -114,7 +114,7 @@ class Mxfp4Gemm:
             sm90.mxfp4_gemm_sm90[(self._num_sms,)](self._counter, x, descriptor, *arguments, launch_pdl=True)
             return out
         config = CONFIGS[lists.block_m][0 if gated else 1]
-        n_tiles, max_tiles = n // config.block_n, ceil_div(config.k_blocks, k_blocks)
+        n_tiles, max_tiles = n // config.block_n, ceil_div(config.min_k_blocks, k_blocks)
         tiles_per_cta = max(count for count in range(1, max_tiles + 1) if n_tiles % count == 0)
         grid, tiles = (1, n_tiles // tiles_per_cta, len(lists.tiles)), (lists.block_m, config.block_n, tiles_per_cta)
         options = {"num_warps": config.warps, "launch_pdl": self._use_pdl}

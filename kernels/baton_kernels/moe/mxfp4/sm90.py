@@ -1,8 +1,8 @@
 """The grouped GEMM for mxfp4 experts with many tokens each, on Hopper. It is persistent and warp-specialized.
 
-An output tile is 256 weight rows by 128 pairs, or by 64 at the end of an expert's list. Four producer warps gather the
-pairs' activations with `cp.async` and load the packed weights with TMA, through the pipeline of `gemm/sm90/`. Two
-consumer warpgroups take 128 weight rows each. One dequantizes its rows into registers while the other's WGMMAs run.
+An output tile is 256 weight rows by 128 (token, expert) pairs, or by 64 at the end of an expert's list. Four producer
+warps gather the activations with `cp.async` and load the packed weights with TMA, through the pipeline of `gemm/sm90/`.
+Two consumer warpgroups take 128 weight rows each, so that one's dequantization can overlap the other's WGMMAs.
 
 The sums are in the order of `gemm.py`'s kernel, so the two give the same bits.
 """
@@ -39,10 +39,10 @@ SCALE_COPY = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
 
 class Pipeline(NamedTuple):
     x: Shared  # [STAGES, BLOCK_M, BLOCK_K]
-    units: Shared  # [STAGES, BLOCK_N, GROUP]
+    units: Shared  # [STAGES, BLOCK_N, GROUP]: the packed weights, as `layout.py` describes them
     scales: Shared  # [STAGES, BLOCK_N]
     pairs: Shared  # [STAGES, BLOCK_M]: of the tile whose first K block is in this stage, and -1 past the list's end
-    tiles: Shared  # [STAGES, 1]: twice that tile's N tile, plus 1 if it has more than HALF_M pairs
+    tiles: Shared  # [STAGES, 1]: for that tile, `n_tile << 1 | both_halves`, or -1 to exit
     full: Shared
     empty: Shared
 
@@ -59,7 +59,7 @@ def _producer(
         tile, n_tile = gl.load(tiles + work // N_TILES), work % N_TILES
         ticket = gl.atomic_add(counter, 1, sem="relaxed")
         expert, pair, valid = read_tile(counts, pairs_by_expert, tile, tokens, gl.arange(0, BLOCK_M, one_per_thread(4)))
-        is_whole = tile % tokens + HALF_M < gl.load(counts + 1 + expert)
+        both_halves = tile % tokens + HALF_M < gl.load(counts + 1 + expert)
         starts: gl.tuple = ()
         for half in gl.static_range(2):
             rows = half * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, GATHER))
@@ -67,13 +67,13 @@ def _producer(
             starts += (source // pairs_per_token if GATED else source,)
         acquire_stage(pipeline.empty, iteration)
         pipeline.pairs.index(iteration & (STAGES - 1)).store(gl.where(valid, pair, -1))
-        publish_tile(pipeline.tiles, pipeline.empty, iteration, 2 * n_tile + is_whole.to(gl.int32))
+        publish_tile(pipeline.tiles, pipeline.empty, iteration, 2 * n_tile + both_halves.to(gl.int32))
         for k_block in range(K_BLOCKS):
             acquire_stage(pipeline.empty, iteration)
             stage, first = iteration & (STAGES - 1), (expert * K_BLOCKS + k_block) * N + n_tile * BLOCK_N
             columns = k_block * BLOCK_K + gl.arange(0, BLOCK_K, gl.SliceLayout(0, GATHER))[None, :]
             for half in gl.static_range(2):
-                if half == 0 or is_whole:
+                if half == 0 or both_halves:
                     target = pipeline.x.index(stage).slice(half * HALF_M, HALF_M)
                     at = starts[half].to(gl.int64)[:, None] * (K_BLOCKS * BLOCK_K) + columns
                     async_copy.async_copy_global_to_shared(target, x + at)
