@@ -29,7 +29,7 @@ from baton_kernels.moe.gpu import TritonMoe
 from baton_kernels.moe.mxfp4 import small_m as mxfp4_small_m
 
 TARGET_N_TIMES_SPLITS = 8192  # This gives a GEMM of one token about one CTA for each SM.
-MAX_FOLDED_HEADS = 32  # With more heads, a CTA of the paged attention has no registers for a second accumulator.
+MAX_HEADS_PER_CTA = 32  # With more heads, a CTA of the paged attention has no registers for a second accumulator.
 
 
 def _k_splits(weight: Weight) -> int:
@@ -101,7 +101,7 @@ class InvariantSm90Attention(Sm90PagedAttention):
     fixed_splits = 4  # More would shorten one token's attention, and lengthen a prefill.
 
     def _block_and_splits(self, batch: Batch, heads: int, kv_rows: int) -> tuple[int, int]:
-        block = min(head_block(heads, math.inf), MAX_FOLDED_HEADS)
+        block = min(head_block(heads, math.inf), MAX_HEADS_PER_CTA)
         wave = self.num_sms * (2 if block <= MAX_ONE_WARPGROUP_HEADS else 1)
         fits = len(batch) * ceil_div(heads, block) * self.fixed_splits <= wave
         return block, self.fixed_splits if fits else 1

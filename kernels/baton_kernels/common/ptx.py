@@ -4,6 +4,8 @@ An `array` is the address of int32 words in shared memory. The compiler does not
 place their own barriers.
 """
 
+import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -163,3 +165,9 @@ def sync_ctas(counter: gl.tensor, ctas: gl.tensor) -> None:
     gl.thread_barrier()
     gl.inline_asm_elementwise(CODE, "=&r,l,r,r", [counter, ctas, 2 * ctas - 1], gl.int32, is_pure=False, pack=1)
     gl.thread_barrier()
+
+
+@triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """Float32 `x`, whose computation the compiler can no longer move or repeat. Plain Triton kernels may use it too."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, is_pure=False, pack=1)

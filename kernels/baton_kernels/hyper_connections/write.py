@@ -7,7 +7,7 @@ of hidden columns, so that a few tokens still fill the GPU.
 import triton
 import triton.language as tl
 
-from baton_kernels.common import pdl
+from baton_kernels.common import pdl, ptx
 
 
 @triton.jit
@@ -24,12 +24,6 @@ def _load_columns(
         rows = matrix + (logit * STREAMS + index) * HIDDEN
         weights += (tl.load(rows + column, (logit < LOGITS) & (column < HIDDEN), 0.0),)
     return streams, weights
-
-
-@triton.jit
-def _opaque(x: tl.tensor) -> tl.tensor:
-    """Hide how `x` was computed. Otherwise the compiler recomputes all of it in every warp that needs it for an MMA."""
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, is_pure=False, pack=1)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -67,7 +61,7 @@ def write_streams(
                 for index in tl.static_range(STREAMS):
                     values += coefs[(1 + index) * STREAMS + stream] * olds[index]
             tl.store(new + (token * STREAMS + stream) * HIDDEN + column, values, column < HIDDEN)
-            values = _opaque(values.to(tl.float32))
+            values = ptx.opaque(values.to(tl.float32))  # or every warp that needs it for the MMA would recompute it
             acc = tl.dot(weights[stream], values.T, acc, input_precision=PRECISION)
             squares += values * values
     logit = tl.arange(0, PADDED_LOGITS)[None, :]

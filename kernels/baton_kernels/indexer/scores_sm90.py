@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from baton_kernels.common import pdl
+from baton_kernels.common import pdl, ptx
 from baton_kernels.indexer.scores import GROUP, TILE_ARGUMENTS, WORST_KEY, add, to_radix_key
 from baton_kernels.kv_cache.kernels import PAGE_SIZE
 
@@ -116,8 +116,7 @@ def _quarter_sums(logits: gl.tensor, weight: gl.tensor, PAIRS: gl.constexpr) -> 
         sums = relus[first] * weights[first]
         for pair in gl.static_range(first + 1, first + PAIRS):
             sums = gl.fma(relus[pair], weights[pair], sums)
-        # The impure move keeps the compiler from delaying this sum past the next WGMMA, which would spill.
-        quarters += (gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [gl.sum(sums, 2)], gl.float32, False, 1),)
+        quarters += (ptx.opaque(gl.sum(sums, 2)),)  # Delaying this sum past the next WGMMA would spill registers.
     return quarters
 
 

@@ -22,7 +22,7 @@ from baton_kernels.spec import AttentionSpec
 HEAD_BLOCK = 16
 TILE_VALUES = 128 * 128  # the values of `key_up` that one CTA loads
 SMALL_BLOCK_M, LARGE_BLOCK_M = 16, 64  # tokens per CTA of the value projection
-MAX_SMALL_TOKENS = 256  # Only the batch-invariant backend launches these kernels for larger steps.
+MAX_SMALL_TOKENS = 256  # Larger steps get launches that suit prefill, where they do not go to cuBLAS.
 WRITE_WARPS = 4  # per token when there are partials to reduce; a larger batch needs only one
 # Multiplications are not fused into FMAs, so that RoPE rounds as in the reference implementation.
 OPTIONS = {"launch_pdl": True, "enable_fp_fusion": False}

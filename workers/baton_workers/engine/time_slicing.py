@@ -18,7 +18,7 @@ DEFAULT_ITL_STEPS = 4
 MIN_DEFAULT_ITL_SECONDS = 0.035  # Shorter slices would cost throughput, since each handover idles the GPUs briefly.
 # Without its CUDA graph, a step with so few prefill tokens would take longer to launch than to run, so it never pauses.
 MAX_UNPAUSED_TOKENS = 128
-MAX_UNTIMED_STEPS = 15  # Timing a decode step lengthens it, so few are timed while no prefill runs between them.
+MAX_UNTIMED_STEPS = 15  # Timing a decode step takes two CUDA events, so few are timed while no prefill runs.
 
 
 class Timer(Protocol):

@@ -36,7 +36,7 @@ MAX_ONE_WARPGROUP_HEADS = 16  # more heads than this take two warpgroups
 
 
 @gluon.jit
-def _fold_factors(max_lse: gl.tensor, denominator: gl.tensor, lse: gl.tensor) -> gl.tuple:
+def _merge_factors(max_lse: gl.tensor, denominator: gl.tensor, lse: gl.tensor) -> gl.tuple:
     """The new `max_lse` and `denominator`, and the factors of the earlier splits' sum and of this split's output."""
     new_max = gl.maximum(max_lse, lse)
     old, new = gl.exp2(max_lse - new_max), gl.exp2(lse - new_max)
@@ -56,7 +56,7 @@ def _merge_in_order(
     max_lse = gl.full([slice_size], softmax.NO_SCORE, gl.float32, layout)
     for source in gl.static_range(splits):
         split_lse = gl.load(lse + source * block + at // LATENT, cache_modifier=".cg")
-        max_lse, denominator, old, new = _fold_factors(max_lse, denominator, split_lse)
+        max_lse, denominator, old, new = _merge_factors(max_lse, denominator, split_lse)
         total = gl.fma(total, old, gl.load(partials + source * (block * LATENT) + at, cache_modifier=".cg") * new)
     gl.store(out + at, (total * (1.0 / denominator)).to(out.dtype.element_ty), at < heads * LATENT)
 
@@ -165,12 +165,12 @@ def _attend_paged_fp8(
         stage = (stage + 1) % STAGES
         if fixed_splits and ((index + 1) % split_tiles == 0 or index + 1 == tiles):
             scaling, done_lse = softmax.finish(max_score, row_sum, pv_layout)
-            max_lse, denominator, old, new = _fold_factors(max_lse, denominator, done_lse)
+            max_lse, denominator, old, new = _merge_factors(max_lse, denominator, done_lse)
             old, new = gl.convert_layout(old, scaling.type.layout), gl.convert_layout(new, scaling.type.layout)
-            folded: gl.tuple = ()
+            merged: gl.tuple = ()
             for group in gl.static_range(GROUPS):
-                folded += (gl.fma(total[group], old[None, :], acc[group] * scaling[None, :] * new[None, :]),)
-            total, acc = folded, (gl.zeros_like(acc[0]),) * GROUPS
+                merged += (gl.fma(total[group], old[None, :], acc[group] * scaling[None, :] * new[None, :]),)
+            total, acc = merged, (gl.zeros_like(acc[0]),) * GROUPS
             max_score, row_sum = gl.full_like(max_score, softmax.NO_SCORE), gl.zeros_like(row_sum)
     hopper.async_copy.wait_group(0)
 
@@ -233,7 +233,7 @@ class Sm90PagedAttention:
 
     def _block_and_splits(self, batch: Batch, heads: int, kv_rows: int) -> tuple[int, int]:
         """Heads per CTA, and KV splits per task. A task's CTAs wait for each other, so they are kept to one wave."""
-        # Prefill always uses one head count, which is compiled at start-up.
+        # Prefill always has the same heads per CTA, a variant that is compiled at start-up.
         block = head_block(heads, math.inf if batch.spans else len(batch))
         tasks, tiles = len(batch) * ceil_div(heads, block), ceil_div(kv_rows, PAGE_SIZE)
         # A CTA with a single tile spends most of its time merging, which pays only when the GPU is nearly idle.
