@@ -15,7 +15,7 @@ from baton_protocol.schema import Schema
 HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # clients may not send these
 CREATED_HEADER = "x-baton-created"  # the response's `created` time, which must be the same on every worker
 STATS_HEADER = "x-baton-stats"  # a `RequestStats`, on every response except that to a prefill request
-IDS_FIRST = b'{"prompt_token_ids_b64":"'  # the start of an `ids_first` response and of the router's decode request
+IDS_FIRST = b'{"prompt_token_ids_b64":"'  # the start of an `ids_first` response and of a request with token ids
 LINE_END = b"\n"  # separates the choices of an `ids_first` response, if there are several
 
 RequestType = Literal["context_only", "generation_only", "context_and_generation"]

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
 from baton_protocol import exact_json, token_ids
@@ -28,7 +29,7 @@ MAX_VALUES_PER_TOKEN = 2  # no tokenizer fits more JSON values of a schema or a 
 class GenerationInfo(msgspec.Struct):
     """What the router needs in order to route and relay a chat or completion request."""
 
-    prompt: bytes  # a JSON object with only `prompt` or `messages`, which the decode request omits
+    prompt: bytes  # a JSON object with only the prompt: `messages`, `prompt` or `prompt_token_ids_b64`
     prefix: PrefixHashes
     choices: int
     stream: bool
@@ -52,7 +53,7 @@ def parse_request(
     """
     endpoint = ENDPOINTS[path]
     bodies.check_value_count(raw)
-    prompt_array, raw = token_ids.split_prompt_array(raw) if endpoint.schema is CompletionRequest else (None, raw)
+    prompt_ids, raw = token_ids.split_prompt_array(raw) if endpoint.schema is CompletionRequest else (None, raw)
     body = bodies.parse_json(raw, content_type)
     for name in HANDOFF_FIELDS:
         if body.pop(name, None) is not None:
@@ -71,22 +72,26 @@ def parse_request(
     if not isinstance(request, ChatRequest | CompletionRequest):
         return ParsedRequest(body.get("model"), exact_json.dumps(body), writer_context)
 
-    if prompt_array is not None:
-        body["prompt"] = msgspec.Raw(prompt_array)  # the worker checks the range of the ids
     if tenant is not None:
         body["cache_salt"] = tenant_salt(tenant, request.cache_salt)
-    generation = _take_generation(body, request)
+    generation = _take_generation(body, request, prompt_ids)
     body["seed"] = seed if request.seed is None else request.seed  # all workers must sample alike
     return ParsedRequest(request.model, exact_json.dumps(body), writer_context, generation)
 
 
-def _take_generation(body: Json, request: ChatRequest | CompletionRequest) -> GenerationInfo:
-    """Remove the prompt and `stream` from `body`, since they differ between the prefill and decode requests."""
+def _take_generation(body: Json, request: ChatRequest | CompletionRequest, ids: ArrayLike | None) -> GenerationInfo:
+    """Remove the prompt and `stream` from `body`, since they differ between the prefill and decode requests.
+
+    A single prompt of token ids becomes base64. `ids` are those that were split from the body, if any.
+    """
     if isinstance(request, ChatRequest):
         name, prompts = "messages", 1
     else:
         name, prompts = "prompt", len(request.prompts)
-    prompt = exact_json.dumps({name: body.pop(name)})
+        if ids is None and prompts == 1 and not isinstance(request.prompts[0], str):
+            ids = request.prompts[0]
+    value = body.pop(name)
+    prompt = exact_json.dumps({name: value} if ids is None else {token_ids.FIELD: token_ids.encode_ids(ids)})
     body.pop("stream", None)
     return GenerationInfo(
         prompt=prompt,

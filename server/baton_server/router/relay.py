@@ -197,7 +197,8 @@ class Relay:
             self.request_metrics.record_prompt(stats)
             if skips_prefill:
                 self.metrics.prefill_skipped.inc()
-                self.policy.remember(info.cache, self.prefix)
+                # This takes a while for a long prompt, so the first token goes out before it.
+                asyncio.get_running_loop().call_soon(self.policy.remember, info.cache, self.prefix)
             if not self.stream:
                 self.request_metrics.record_first_token(stats.seconds_since_first_token)
                 buffered = [chunk async for chunk in content.iter_any()]  # so that a failure can still be retried

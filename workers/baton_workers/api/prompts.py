@@ -51,8 +51,9 @@ class PromptEncoder:
                 prompts.append(Prompt(self._validate(prompt, request, "prompt")))
         return prompts
 
-    def from_array(self, prompt_array: bytes, request: GenerationOptions) -> list[Prompt]:
-        return [Prompt(self._validate(token_ids.parse_prompt_array(prompt_array), request, "prompt"))]
+    def from_base64(self, ids: str, request: GenerationOptions) -> list[Prompt]:
+        """A client's prompt of token ids, which the router has encoded."""
+        return [Prompt(self._validate(token_ids.decode_ids(ids), request, "prompt"))]
 
     def from_handoff(self, handoff: Handoff, request: GenerationOptions) -> list[Prompt]:
         if handoff.prompt_token_ids_b64 is not None:

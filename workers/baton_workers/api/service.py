@@ -38,7 +38,7 @@ from baton_workers.text.token_cache import TooMuchNewText
 MIN_CACHED_FRACTION = 0.8
 MAX_MISSING_TOKENS = 256
 GRAMMAR_THREADS = 4
-INLINE_SECONDS = 0.005  # a decode request that is cheaper than this is parsed on the event loop
+INLINE_SECONDS = 0.005  # a request with token ids that is cheaper than this is parsed on the event loop
 MAX_NEW_CHARS = 1 << 16  # a prompt with more uncached text than this is tokenized apart from the cached ones
 TOKENIZE_SECONDS_PER_CHAR = 0.5e-6
 TOKENIZER_THREADS = min(os.cpu_count() or 1, 8)  # for those prompts; the tokenizer releases the GIL
@@ -119,7 +119,6 @@ class WorkerService:
     def _parse_request(
         self, ids: bytes | None, rest: bytes, chat: bool, max_new_chars: int = sys.maxsize
     ) -> WorkerRequest:
-        prompt_array, rest = token_ids.split_prompt_array(rest) if ids is None and not chat else (None, rest)
         if ids is not None and len(rest) > MAX_PARSED_BYTES and b'"echo":{' in rest:
             params, rest = split_params(rest)
             body = _parse_json(rest) | {"disaggregated_params": params}
@@ -129,20 +128,23 @@ class WorkerService:
             body[token_ids.FIELD] = ids.decode("latin-1")
         handoff = validate(Handoff, body)
         options: ChatOptions | CompletionOptions
-        if handoff.disaggregated_params[0].request_type == "generation_only":
-            options = validate(ChatOptions, body) if chat else validate(CompletionOptions, body)
+        is_decode = handoff.disaggregated_params[0].request_type == "generation_only"
+        if chat:
+            options = validate(ChatOptions, body) if is_decode else validate(ChatRequest, body)
+        elif is_decode or handoff.prompt_token_ids_b64 is not None:
+            options = validate(CompletionOptions, body)
         else:
-            options = validate(ChatRequest, body) if chat else validate(CompletionRequest, body)
+            options = validate(CompletionRequest, body)
         self._check_model(options.model)
         if isinstance(options, ChatRequest):
             return WorkerRequest(options, handoff, self._prompts.chat(options, max_new_chars))
-        if isinstance(options, CompletionRequest) and prompt_array is not None:
-            return WorkerRequest(options, handoff, self._prompts.from_array(prompt_array, options))
         if isinstance(options, CompletionRequest):
             prompts = self._prompts.completion(options, max_new_chars)
             # Freeing 64k ints takes a millisecond. Do it now rather than while the response is being sent.
             del body["prompt"], options.prompt
             return WorkerRequest(options, handoff, prompts)
+        if not is_decode and handoff.prompt_token_ids_b64 is not None:
+            return WorkerRequest(options, handoff, self._prompts.from_base64(handoff.prompt_token_ids_b64, options))
         return WorkerRequest(options, handoff, self._prompts.from_handoff(handoff, options))
 
     def _check_model(self, name: str | None) -> None:

@@ -1,7 +1,7 @@
 """Block keys for prefix caching. A block's key hashes the cache salt and every token that the block's KV depends on."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -19,15 +19,18 @@ class PrefixHash:
         self._state = hashlib.sha256(hashlib.sha256(salt.encode()).digest())
         self._num_hashed = 0
 
-    def key_of(self, tokens: NDArray[np.int32], end: int) -> str:
-        """The key of `tokens[:end]`, which must extend the prefix of the previous call."""
-        self._state.update(tokens[self._num_hashed : end].tobytes())
-        self._num_hashed = end
-        return self._state.hexdigest()[:KEY_CHARACTERS]
+    def keys_of(self, tokens: NDArray[np.int32], ends: Iterable[int]) -> list[str]:
+        """The key of `tokens[:end]` for each of `ends`. Each prefix must extend the one before, across calls too."""
+        state, view, keys = self._state, tokens.data, []
+        for end in ends:
+            state.update(view[self._num_hashed : end])
+            self._num_hashed = end
+            keys.append(state.hexdigest()[:KEY_CHARACTERS])
+        return keys
 
 
 def hash_prompt(salt: str, tokens: NDArray[np.int32]) -> str:
-    return PrefixHash(salt).key_of(tokens, len(tokens))
+    return PrefixHash(salt).keys_of(tokens, [len(tokens)])[0]
 
 
 class BlockHasher(Struct, frozen=True):
@@ -46,5 +49,5 @@ class BlockHasher(Struct, frozen=True):
 
     def next_keys(self, prefix: PrefixHash, tokens: NDArray[np.int32], end: int, first: int) -> list[str]:
         """Like `keys`, but continues from `prefix`, which must not have gone past block `first`."""
-        blocks = range(first, end // self.tokens)
-        return [prefix.key_of(tokens, (block + 1) * self.tokens + self.lookahead) for block in blocks]
+        first_end = (first + 1) * self.tokens + self.lookahead
+        return prefix.keys_of(tokens, range(first_end, end + self.lookahead + 1, self.tokens))
