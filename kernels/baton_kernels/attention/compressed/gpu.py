@@ -33,6 +33,8 @@ SM90_KV_FORMAT = "fp8", torch.bfloat16, sm90.DIM.value, sm90.ROPE.value  # that 
 MAX_DIM = 512
 MAX_SPLITS = 16
 HEAD_BLOCK = 16
+# The compressors need many registers. In a larger step they have their own launch, so that more query CTAs fit an SM.
+MAX_FUSED_TOKENS = 256
 TILE_ROWS = 64  # for fp8 rows; wider rows get proportionally fewer
 
 
@@ -106,19 +108,26 @@ class TritonCompressed:
         compressions: Sequence[CompressorStep], batch: Batch,
     ) -> tuple[torch.Tensor, IndexerQueries | None]:  # fmt: skip
         out, prepared, index_shape = q.new_empty(q.shape), None, (0, 0)
-        compress_args = tuple(map(_compress_arg, compressions))
         indexer_args: tuple[Any, ...] = None, 0, None, 0, None, None
-        roles = len(compress_args) + _query_blocks(q)
+        query_roles = _query_blocks(q)
         if index:
-            index_shape, roles = (index.q.shape[1], index.q.shape[2]), roles + _query_blocks(index.q)
+            index_shape, query_roles = (index.q.shape[1], index.q.shape[2]), query_roles + _query_blocks(index.q)
             scaled_weights = q.new_empty(index.q.shape[:2], dtype=torch.float32)
             prepared = q.new_empty(index.q.shape, dtype=self._index_type), scaled_weights
             indexer_args = index.q, index.q.stride(0), _partials_arg(index.weights), len(index.weights), *prepared
         eps = window.norm.eps if window.normalizes_queries else None
-        prologue.prepare_queries[len(batch), roles](
-            q, q.stride(0), eps, out, *indexer_args, compress_args, window.cos_sin, batch.positions,
-            batch.sequences, *q.shape[1:], _query_blocks(q), *index_shape, self._rope, launch_pdl=self._use_pdl,
-        )  # fmt: skip
+
+        def launch(compress_args: tuple[CompressArg, ...], roles: int) -> None:
+            prologue.prepare_queries[len(batch), roles](
+                q, q.stride(0), eps, out, *indexer_args, compress_args, window.cos_sin, batch.positions,
+                batch.sequences, *q.shape[1:], _query_blocks(q), *index_shape, self._rope, launch_pdl=self._use_pdl,
+            )  # fmt: skip
+
+        compress_args = tuple(map(_compress_arg, compressions))
+        if compress_args and len(batch) > MAX_FUSED_TOKENS:
+            launch(compress_args, len(compress_args))
+            compress_args = ()
+        launch(compress_args, len(compress_args) + query_roles)
         return out, prepared
 
     def attend(

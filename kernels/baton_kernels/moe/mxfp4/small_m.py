@@ -13,14 +13,28 @@ from baton_kernels.moe.dispatch import find_tile, read_tile
 from baton_kernels.moe.mxfp4.layout import GROUP, GROUPS, dequantize, store_result
 
 REGISTERS = 128  # lets all the warps of a typical decode step be resident at once
-# The consecutive values of a row that a thread loads. Only 2 gives each value the place in an MMA that it has in a
-# WGMMA of the other kernels, and so gives their bits. It takes four times as many loads.
-FASTEST_K_WIDTH, WGMMA_ORDER_K_WIDTH = 8, 2
+# The consecutive values of a row that a thread loads. With 4, each MMA sums the same 16 products as a WGMMA of the
+# other kernels, and so gives their bits. That takes twice as many loads.
+FASTEST_K_WIDTH, WGMMA_ORDER_K_WIDTH = 8, 4
 
 
 @gluon.constexpr_function
 def _result_layout(warps: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
+
+
+@gluon.jit
+def _as_operand(values: gl.tensor) -> gl.tensor:
+    """Renumber K, without moving data, so that 16 consecutive values that were loaded four at a time share an MMA."""
+    LAYOUT: gl.constexpr = values.type.layout
+    if LAYOUT.k_width == 4:
+        if LAYOUT.operand_index == 0:
+            values = values.reshape(values.shape[0], 2, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(values.shape)
+        else:
+            values = values.reshape(2, 4, 2, 2, values.shape[1]).permute(0, 2, 1, 3, 4).reshape(values.shape)
+        OPERAND: gl.constexpr = gl.DotOperandLayout(LAYOUT.operand_index, LAYOUT.parent, 2)
+        values = gl.convert_layout(values, OPERAND, assert_trivial=True)
+    return values
 
 
 @gluon.jit
@@ -89,7 +103,7 @@ def mxfp4_gemm_small_m(
                 )
                 next_weights += (_load_weights(units, scales, iteration, N, K_BLOCKS, BLOCK_N, K_WIDTH),)
                 for group in gl.static_range(GROUPS):
-                    acc = ampere.mma_v2(groups[group], inputs[group], acc)
+                    acc = ampere.mma_v2(_as_operand(groups[group]), _as_operand(inputs[group]), acc)
                 inputs = next_inputs
             weights = next_weights
         store_result(out, acc, pair, valid, column + n_tile * BLOCK_N, swiglu_limit, GATED, N)
