@@ -14,6 +14,9 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -21,15 +24,19 @@ import numpy as np
 import torch
 
 from baton_workers.cache.paging import allocator
+from baton_workers.cache.pools import block_tokens
 from baton_workers.engine.drafts import DraftController
 from baton_workers.engine.interface import Job, SamplingParams
+from baton_workers.models.decoder import Decoder
+from baton_workers.models.families import family_of
+from baton_workers.models.interface import Placement
 from testkit.cluster import Cluster
 from testkit.configs import DSPARK_FLASH, v4_flash_shard, v41_flash_shard
 from testkit.engine import LocalEngine, local_engine
 from testkit.shard import Config, v32_shard
 
 MTP_DRAFTS, NGRAM_DRAFTS = 3, 7
-CONTEXT, STREAMS = 8192, (1, 8, 32)
+CONTEXT, STREAMS = 8192, (1, 8, 32, 128)
 DEPTHS, PUBLISHED_DEPTH = (4, 20), 61
 WARM_UP_STEPS, TIMED_STEPS = 24, 100
 OUTPUT_TOKENS, EDIT_RUNS = 400, 3
@@ -53,12 +60,29 @@ def _step_ms(engine: LocalEngine, prompts: list[np.ndarray]) -> float:
     seconds = time.perf_counter() - start
     for number in numbers:
         engine.abort(number)
+    engine.step()  # completes the step in flight
     return seconds / TIMED_STEPS * 1e3
+
+
+@contextmanager
+def _without_drafter(engine: LocalEngine) -> Iterator[None]:
+    """DSpark's KV is written by the model's forward pass, so the CUDA graphs are captured again without that."""
+    runner, model = engine.rank.runner, engine.rank.model
+    assert isinstance(model, Decoder)
+    with (
+        mock.patch.object(runner, "_drafter", None),
+        mock.patch.object(model, "begin", partial(Decoder.begin, model)),
+        mock.patch.object(DraftController, "select", lambda *_, **__: (1, 0)),
+    ):
+        runner.capture_graphs(0, nullcontext)
+        yield
 
 
 def _steps(config: Config, method: str, drafts: int) -> dict[str, float]:
     speculation = json.dumps({"method": method, "num_speculative_tokens": drafts})
-    sizes = {"max_model_len": CONTEXT + 1024, "max_num_seqs": max(STREAMS), "num_pages": 160 * max(STREAMS)}
+    pools = family_of(config, None, None).pools(Placement(torch.device("cuda"), torch.bfloat16, "fp8"))
+    pages = (CONTEXT + 1024) // block_tokens(pools)
+    sizes = {"max_model_len": CONTEXT + 1024, "max_num_seqs": max(STREAMS), "num_pages": pages * max(STREAMS)}
     figures = {}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
@@ -68,13 +92,13 @@ def _steps(config: Config, method: str, drafts: int) -> dict[str, float]:
             prompts = list(
                 random.integers(engine.rank.capacity.vocab_size, size=(max(STREAMS), CONTEXT), dtype=np.int32)
             )
+            engine.run([Job("", prompt, 1) for prompt in prompts])  # Once cached, the streams start together.
             for streams in STREAMS:
                 figures[f"rejected_{streams}"] = _step_ms(engine, prompts[:streams])
                 with mock.patch.object(DraftController, "select", lambda *_, **__: (drafts + 1, drafts)):
                     figures[f"drafts_{streams}"] = _step_ms(engine, prompts[:streams])
-            for streams in STREAMS:
-                no_drafter = mock.patch.object(engine.rank.runner, "_drafter", None)
-                with no_drafter, mock.patch.object(DraftController, "select", lambda *_, **__: (1, 0)):
+            with _without_drafter(engine):
+                for streams in STREAMS:
                     figures[f"plain_{streams}"] = _step_ms(engine, prompts[:streams])
     return figures
 
@@ -89,7 +113,7 @@ def step() -> dict[str, dict[str, float]]:
 
 
 def dspark() -> dict[str, dict[str, float]]:
-    """Step times in milliseconds at full depth. A plain step still writes the drafter's KV."""
+    """Step times in milliseconds at full depth."""
     drafter = DSPARK_FLASH | {"dspark_noise_token_id": 9}
     experts = {"dspark_n_routed_experts": 16, "dspark_num_experts_per_tok": 3}
     configs = {
