@@ -17,13 +17,12 @@ from typing import Any, NamedTuple
 import torch
 
 from baton_workers.models.decoder import DecoderLayer
-from baton_workers.runner.graphs import CudaGraphRunner
 from baton_workers.runner.runner import ModelRunner
 
 TRACED = {
     "layer": (DecoderLayer, "__call__"),
     "sampler": (ModelRunner, "_run_sampler"),
-    "graph": (CudaGraphRunner, "replay"),
+    "graph": (torch.cuda.CUDAGraph, "replay"),
 }
 SITE_CUSTOMIZE = """import sys
 if "baton_workers.rank" in sys.orig_argv:

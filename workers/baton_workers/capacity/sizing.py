@@ -188,11 +188,14 @@ def require_window_pages(capacity: Capacity, pools: Sequence[Pool], pages: Seque
 def working_bytes(costs: ModelCosts, capacity: Capacity, defaults: DeviceDefaults) -> int:
     """The memory that one rank needs besides its weights and the KV cache."""
     step, tokens, sequences = costs.step_bytes(capacity), capacity.max_num_batched_tokens, capacity.max_num_seqs
-    graphs = step * min(defaults.max_graph_tokens, tokens) // tokens  # CUDA graphs have their own memory pool
-    logit_rows = max(sequences * capacity.max_query_len, PROMPT_LOGITS_TILE)
+    samples = sequences * capacity.max_query_len
+    # The CUDA graphs of prefill have a memory pool of their own, and so do those of decode.
+    graph_tokens = (defaults.max_graph_tokens, samples) if defaults.max_graph_tokens else ()
+    graphs = step * sum(min(each, tokens) for each in graph_tokens) // tokens
+    logit_rows = max(samples, PROMPT_LOGITS_TILE)
     sampling = costs.vocab_size * (BYTES_PER_LOGIT * logit_rows + PROCESSOR_BYTES * sequences)
     if capacity.processed_logprobs:
-        sampling += processed_logits_bytes(sequences * capacity.max_query_len, costs.vocab_size)
+        sampling += processed_logits_bytes(samples, costs.vocab_size)
     ngram_history = 4 * sequences * capacity.max_model_len if capacity.max_query_len > 1 else 0
     return step + graphs + sampling + ngram_history + defaults.overhead_bytes
 

@@ -16,8 +16,7 @@ from baton_workers.engine.step import StepPlan
 # The default target ITL is this many decode steps, which leaves prefill three quarters of the time on any model.
 DEFAULT_ITL_STEPS = 4
 MIN_DEFAULT_ITL_SECONDS = 0.035  # Shorter slices would cost throughput, since each handover idles the GPUs briefly.
-# Without its CUDA graph, a step with so few prefill tokens would take longer to launch than to run, so it never pauses.
-MAX_UNPAUSED_TOKENS = 128
+MAX_UNPAUSED_TOKENS = 128  # A step with so few prefill tokens takes little longer than a decode step.
 MAX_UNTIMED_STEPS = 15  # Timing a decode step takes two CUDA events, so few are timed while no prefill runs.
 
 
@@ -31,9 +30,9 @@ class Timer(Protocol):
 
 
 class GraphCost(NamedTuple):
-    """Predicts how long a step's prefill takes in a CUDA graph, where it cannot pause."""
+    """Predicts how long a step's prefill takes in a CUDA graph. A short one shares its step with the decodes."""
 
-    max_tokens: int = 0  # the largest step with prefill that has a graph
+    max_tokens: int = 0  # the largest step that is predicted
     step_seconds: float = 0
     token_seconds: float = 0
     context_seconds: float = 0  # for each token of the step and each token before its chunk
@@ -51,7 +50,7 @@ class GraphCost(NamedTuple):
         return cls(max_tokens, max(small - few * token_seconds, 0), token_seconds, context_seconds)
 
     def seconds(self, plan: StepPlan) -> float:
-        """Infinite if the step has no graph, and zero if it is too small to pause."""
+        """Infinite if the step is above `max_tokens`, and zero if it is too small to pause."""
         if plan.shape.tokens > self.max_tokens:
             return math.inf
         chunks = [(len(chunk.tokens), chunk.start) for chunk in plan.chunks if len(chunk.tokens) > 1]
@@ -105,7 +104,7 @@ class TimeSlicer:
         available = math.inf if self._allowed_seconds is None else self._allowed_seconds
         if shape.num_decodes:
             available = min(available, max(self._own_slice_seconds() - self._used_seconds, 0))
-        # A step without a graph loses nothing by pausing, and an idle worker may want the GPUs before it ends.
+        # A large step always pauses, because an idle worker may want the GPUs before it ends.
         seconds = self._graph_cost.seconds(plan)
         return any(self._max_over_ranks(seconds == math.inf or seconds > available))
 

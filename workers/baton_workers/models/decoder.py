@@ -132,6 +132,7 @@ class DecoderPass:
     def __init__(self, model: Decoder, step: ForwardContext, hidden_layers: Collection[int]) -> None:
         self._model, self._step, self._hidden_layers = model, step, hidden_layers
         self._lookups = {layer: layer.engram.start_lookup(step) for layer in model.layers if layer.engram}
+        self._embeddings: dict[DecoderLayer, torch.Tensor] = {}  # of the lookups that have been waited for
         self._residual = Residual(step.layout.scatter(model.embedding.embed(step.tokens)))
         self._num_tokens = len(step.batch)
         self._rows: torch.Tensor | None = None  # which of the step's tokens are left, once some have skipped layers
@@ -145,6 +146,10 @@ class DecoderPass:
                 layer(x, self._residual, self._step)
             self.next_layer += 1
             self._model.after_layer()
+
+    def join_side_streams(self) -> None:
+        self._embeddings |= {layer: wait() for layer, wait in self._lookups.items()}
+        self._lookups.clear()
 
     def finish(self) -> torch.Tensor:
         self.run_until(self._model.num_layers)
@@ -194,7 +199,8 @@ class DecoderPass:
         if layer.engram:
             assert isinstance(layer.attention_input, ShiftedHyperConnection)
             streams = layer.attention_input.add_output(self._residual)
-            self._residual.stream = layer.engram(streams, self._step.layout.scatter(self._lookups.pop(layer)()))
+            embeddings = self._lookups.pop(layer)() if layer in self._lookups else self._embeddings.pop(layer)
+            self._residual.stream = layer.engram(streams, self._step.layout.scatter(embeddings))
         return self._next_input(layer.attention_input)
 
     def _next_input(self, connection: ResidualConnection) -> Activations:

@@ -74,6 +74,9 @@ class ResumableForward(Protocol):
     def run_until(self, stop: int) -> None:
         """Run the layers from `next_layer` up to, but not including, `stop`."""
 
+    def join_side_streams(self) -> None:
+        """Make the current stream wait for the pass's work on other streams, as it must before a pause."""
+
     def finish(self) -> torch.Tensor:
         """Run the remaining layers and the final norm, and return what `Model.forward` does."""
 
@@ -173,6 +176,10 @@ class Family(Protocol):
 
     @property
     def has_fp8_weights(self) -> bool: ...
+
+    @property
+    def graphs_suit_any_step(self) -> bool:
+        """Whether a prefill step of any size is as fast in a CUDA graph, which knows nothing of its spans."""
 
     @property
     def unused_drafter(self) -> str | None:

@@ -1,9 +1,9 @@
 """Capturing a function as CUDA graphs for a range of batch sizes, and replaying the smallest graph that fits."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,12 +22,12 @@ Exclusive = Callable[[], AbstractContextManager[None]]  # keeps other workers of
 
 
 def capture_sizes(max_batch_size: int) -> list[int]:
-    larger = range(CAPTURE_SIZES[-1] + 512, max_batch_size, 512)
+    larger = range(CAPTURE_SIZES[-1] + 1024, max_batch_size, 1024)
     return [*(size for size in CAPTURE_SIZES if size < max_batch_size), *larger, max_batch_size]
 
 
 class _CapturedGraph(NamedTuple, Generic[T]):
-    graph: torch.cuda.CUDAGraph
+    pieces: list[torch.cuda.CUDAGraph]  # only a piecewise graph has more than one
     device_vectors: torch.Tensor
     host_vectors: NDArray[np.int32]  # the current contents of `device_vectors`
     output: T
@@ -48,20 +48,25 @@ class CudaGraphRunner(Generic[T]):
         self._static_inputs: list[torch.Tensor] = []
         self.batch_sizes: list[int] = []
 
-    def capture(self, max_batch_size: int, *examples: torch.Tensor, exclusive: Exclusive) -> T:
-        """`examples` give the tensors' dtypes and trailing dimensions. Returns an example of the function's output."""
-        self.batch_sizes = capture_sizes(max_batch_size)
+    def capture(self, max_batch_size: int, *examples: torch.Tensor, exclusive: Exclusive, above: int = 0) -> T:
+        """Capture the batch sizes greater than `above`, and return an example of the function's output.
+
+        `examples` give the tensors' dtypes and trailing dimensions.
+        """
+        self.batch_sizes = [size for size in capture_sizes(max_batch_size) if size > above]
         self._static_inputs = [example.new_zeros((max_batch_size, *example.shape[1:])) for example in examples]
-        pool = torch.cuda.graph_pool_handle()
+        inputs = {}
         for size in reversed(self.batch_sizes):  # largest first, so that the others reuse its memory
             host_vectors = self._padding.repeat(round_up(size, ALIGNMENT // self._padding.itemsize), axis=1)
             device_vectors = torch.tensor(host_vectors, device=self._device)
             arguments = [*device_vectors[:, :size], *(tensor[:size] for tensor in self._static_inputs)]
+            inputs[size] = device_vectors, host_vectors, arguments
             with exclusive():  # An eager run compiles the kernels, which a capture cannot do. A capture runs nothing.
-                output = self._function(*arguments)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                self._graphs[size] = _CapturedGraph(graph, device_vectors, host_vectors, self._function(*arguments))
+                self._function(*arguments)
+        pool = torch.cuda.graph_pool_handle()  # The first capture frees the eager runs' memory for this pool.
+        for size, (device_vectors, host_vectors, arguments) in inputs.items():
+            pieces, output = self._capture(arguments, pool)
+            self._graphs[size] = _CapturedGraph(pieces, device_vectors, host_vectors, output)
         return output
 
     def can_replay(self, vectors: NDArray[np.int32], min_batch_size: int = 0) -> bool:
@@ -78,6 +83,34 @@ class CudaGraphRunner(Generic[T]):
 
         DP ranks pass the same `min_batch_size`, so that they replay graphs whose collectives have the same shapes.
         """
+        captured = self._load_inputs(vectors, tensors, min_batch_size, patch)
+        for piece in captured.pieces:
+            piece.replay()
+        return captured.output
+
+    def run_eagerly(
+        self, vectors: NDArray[np.int32], *tensors: torch.Tensor, patch: torch.Tensor | None = None, **options: object
+    ) -> T:
+        """Call the function without a graph. Only here can it be given `options`: a graph captures their defaults."""
+        size, uploaded = vectors.shape[1], upload(self._device, *vectors)
+        if patch is not None:
+            for vector, values in zip(uploaded[-len(patch) :], patch, strict=True):
+                vector[: len(values)] = values
+        return self._function(*uploaded, *(tensor[:size] for tensor in tensors), **options)
+
+    def _capture(self, arguments: list[torch.Tensor], pool: Any) -> tuple[list[torch.cuda.CUDAGraph], T]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            return [graph], self._function(*arguments)
+
+    def _load_inputs(
+        self,
+        vectors: NDArray[np.int32],
+        tensors: Sequence[torch.Tensor],
+        min_batch_size: int,
+        patch: torch.Tensor | None,
+    ) -> _CapturedGraph[T]:
+        """Copy the inputs to where the smallest graph that fits reads them, and return that graph."""
         size = vectors.shape[1]
         captured = self._graphs[self.batch_sizes[bisect.bisect_left(self.batch_sizes, max(size, min_batch_size))]]
         padded = self._padding.repeat(captured.host_vectors.shape[1], axis=1)
@@ -90,15 +123,34 @@ class CudaGraphRunner(Generic[T]):
             captured.device_vectors[patched], captured.host_vectors[patched] = patch, UNKNOWN
         for static_input, tensor in zip(self._static_inputs, tensors, strict=True):
             static_input[:size].copy_(tensor[:size])
-        captured.graph.replay()
-        return captured.output
+        return captured
 
-    def run_eagerly(
-        self, vectors: NDArray[np.int32], *tensors: torch.Tensor, patch: torch.Tensor | None = None, **options: object
-    ) -> T:
-        """Call the function without a graph. Only here can it be given `options`: a graph captures their defaults."""
-        size, uploaded = vectors.shape[1], upload(self._device, *vectors)
-        if patch is not None:
-            for vector, values in zip(uploaded[-len(patch) :], patch, strict=True):
-                vector[: len(values)] = values
-        return self._function(*uploaded, *(tensor[:size] for tensor in tensors), **options)
+
+class PiecewiseGraphRunner(CudaGraphRunner[T]):
+    """Captures a function as several graphs, so that a replay can pause between them.
+
+    `pieces` yields None after each piece but the last, and then the output. Every runner has its own memory pool, so
+    other runners may replay during a pause.
+    """
+
+    def __init__(self, pieces: Callable[..., Iterator[T | None]], padding: Sequence[int], device: torch.device) -> None:
+        super().__init__(lambda *inputs: next(out for out in pieces(*inputs) if out is not None), padding, device)
+        self._pieces = pieces
+
+    def replay_by_piece(self, vectors: NDArray[np.int32], min_batch_size: int) -> Iterator[T | None]:
+        """Like `replay`, but yields as `pieces` does."""
+        captured = self._load_inputs(vectors, (), min_batch_size, None)
+        *earlier, last = captured.pieces
+        for piece in earlier:
+            piece.replay()
+            yield None
+        last.replay()
+        yield captured.output
+
+    def _capture(self, arguments: list[torch.Tensor], pool: Any) -> tuple[list[torch.cuda.CUDAGraph], T]:
+        graphs, pieces, output = [], self._pieces(*arguments), None
+        while output is None:
+            graphs.append(torch.cuda.CUDAGraph())
+            with torch.cuda.graph(graphs[-1], pool, capture_error_mode="thread_local"):
+                output = next(pieces)
+        return graphs, output

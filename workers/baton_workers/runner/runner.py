@@ -11,11 +11,12 @@ from baton_kernels.sampling.interface import SamplingBatch
 from baton_workers.capacity.sizing import Capacity
 from baton_workers.engine.drafts import DrafterTraits
 from baton_workers.engine.step import DPMetadata, GrammarMasks, PendingResults, SequenceResult, StepPlan
+from baton_workers.engine.time_slicing import MAX_UNPAUSED_TOKENS
 from baton_workers.models.interface import Model
 from baton_workers.parallel.groups import Group
 from baton_workers.runner.copies import download, record_event, upload
 from baton_workers.runner.drafts.interface import Drafter
-from baton_workers.runner.graphs import CudaGraphRunner, Exclusive
+from baton_workers.runner.graphs import CudaGraphRunner, Exclusive, PiecewiseGraphRunner
 from baton_workers.runner.inputs import BatchMetadata, ForwardPass, StepInputs, needed_distances, prepare_inputs
 from baton_workers.runner.outputs import (
     LogprobTensors,
@@ -44,6 +45,7 @@ class ModelRunner:
     """Implements `Runner`. On a GPU, only `synchronize` and the function that `sample` returns wait for the device.
 
     The forward pass and sampling are separate CUDA graphs, so that grammar masks can be computed while the model runs.
+    A larger step with prefill has a graph for each layer, so that it can pause.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class ModelRunner:
         self._model, self._tables, self._state, self._drafter = model, tables, state, drafter
         self._capacity, self._device, self._tensor_group = capacity, state.device, tensor_group
         self._forward_graphs = CudaGraphRunner(self._run_model, state.padding_input, state.device)
+        self._layer_graphs = PiecewiseGraphRunner(self._run_by_layer, state.padding_input, state.device)
         self._sampler_graphs = CudaGraphRunner(self._run_sampler, state.padding_input, state.device)
         self._has_prefill_graphs = False
         self._num_top_logprobs: list[int | None] = [None] * capacity.max_num_seqs  # by slot; None wants no logprobs
@@ -71,11 +74,13 @@ class ModelRunner:
         """Capture CUDA graphs for every decode batch, and for steps with prefill of up to `max_prefill_tokens`."""
         capacity = self._capacity
         max_samples = min(capacity.max_num_seqs * capacity.max_query_len, capacity.max_num_batched_tokens)
-        max_tokens = max(max_samples, max_prefill_tokens)
-        hidden, _ = self._forward_graphs.capture(max_tokens, exclusive=exclusive)
+        max_whole_tokens = max(max_samples, min(max_prefill_tokens, MAX_UNPAUSED_TOKENS))
+        hidden, _ = self._forward_graphs.capture(max_whole_tokens, exclusive=exclusive)
+        if max_prefill_tokens > MAX_UNPAUSED_TOKENS:
+            self._layer_graphs.capture(max_prefill_tokens, exclusive=exclusive, above=MAX_UNPAUSED_TOKENS)
         self._sampler_graphs.capture(max_samples, hidden, exclusive=exclusive)
         if self._drafter:
-            self._drafter.capture(max_tokens, hidden, exclusive)
+            self._drafter.capture(max(max_samples, max_prefill_tokens), hidden, exclusive)
         self._has_prefill_graphs = max_prefill_tokens > 0
         batch_sizes = ", ".join(map(str, self._forward_graphs.batch_sizes))
         self.backends["decode_step"] = f"CUDA graphs for batches of {batch_sizes}"
@@ -152,22 +157,19 @@ class ModelRunner:
     def _launch_by_layer(self, plan: StepPlan) -> Iterator[bool]:
         """Yields False after each layer but the last.
 
-        The pass runs eagerly, so its activations are outside the CUDA graphs' memory, which other steps overwrite. No
-        layer leaves anything in the workspace, and the step's slots and scratch pages are its own.
+        Its activations are outside the memory of the decode graphs, which other steps overwrite. No layer leaves
+        anything in the workspace, and the step's slots and scratch pages are its own.
         """
         inputs, dp, metadata = self._prepare(plan)
-        tokens, slots, offsets = upload(self._device, *inputs.vectors)
-        resolved = self._state.resolve(tokens, slots, offsets)
-        layers = self._model.begin(resolved.tokens, metadata.batch(resolved.positions, slots), self._tables)
-        for stop in range(1, self._model.num_layers):
-            layers.run_until(stop)
-            yield False
-        hidden = torch.empty(0)
-        if self._needs_hidden_states(dp):
-            hidden = layers.finish()
+        has_graph = not dp.skips_layers and self._layer_graphs.can_replay(inputs.vectors, dp.tokens)
+        if has_graph:
+            layers = self._layer_graphs.replay_by_piece(inputs.vectors, min_batch_size=dp.tokens)
         else:
-            layers.finish_kv()
-        forward = ForwardPass(plan, inputs, dp, metadata, False, hidden, resolved.positions)
+            tokens, slots, offsets = upload(self._device, *inputs.vectors)
+            layers = self._run_by_layer(tokens, slots, offsets, metadata, self._needs_hidden_states(dp))
+        while (output := next(layers)) is None:
+            yield False
+        forward = ForwardPass(plan, inputs, dp, metadata, has_graph, output.hidden, output.positions)
         self._forward = lambda: forward
 
     def _needs_hidden_states(self, dp: DPMetadata) -> bool:
@@ -176,15 +178,16 @@ class ModelRunner:
     @torch.inference_mode()
     def _launch_forward(self, plan: StepPlan) -> ForwardPass:
         inputs, dp, metadata = self._prepare(plan)
-        graphs = self._forward_graphs
         allows_graphs = (self._has_prefill_graphs or not dp.has_multi_token_chunks) and not dp.skips_layers
         layout = self._drafter.decode_layout(plan) if self._drafter else None
         patch = layout.slots_and_depths if layout else None
+        has_whole_graph = self._forward_graphs.can_replay(inputs.vectors, dp.tokens)
+        graphs = self._forward_graphs if has_whole_graph else self._layer_graphs
         if allows_graphs and graphs.can_replay(inputs.vectors, dp.tokens):
             output = graphs.replay(inputs.vectors, min_batch_size=dp.tokens, patch=patch)
         else:
             needs_hidden_states = self._needs_hidden_states(dp)
-            output = graphs.run_eagerly(
+            output = self._forward_graphs.run_eagerly(
                 inputs.vectors, patch=patch, metadata=metadata, needs_hidden_states=needs_hidden_states
             )
         return ForwardPass(plan, inputs, dp, metadata, allows_graphs, output.hidden, output.positions, layout)
@@ -204,6 +207,28 @@ class ModelRunner:
             self._model.write_kv(resolved.tokens, batch, self._tables)
             return ModelOutput(torch.empty(0), resolved.positions)
         return ModelOutput(self._model.forward(resolved.tokens, batch, self._tables), resolved.positions)
+
+    def _run_by_layer(
+        self,
+        tokens: torch.Tensor,
+        slots: torch.Tensor,
+        offsets: torch.Tensor,
+        metadata: BatchMetadata | None = None,
+        needs_hidden_states: bool = True,
+    ) -> Iterator[ModelOutput | None]:
+        """Like `_run_model`, but yields None after each layer but the last, and then the output."""
+        resolved = self._state.resolve(tokens, slots, offsets)
+        batch = (metadata or BatchMetadata(self._capacity.max_model_len)).batch(resolved.positions, slots)
+        layers = self._model.begin(resolved.tokens, batch, self._tables)
+        for stop in range(1, self._model.num_layers):
+            layers.run_until(stop)
+            layers.join_side_streams()
+            yield None
+        if needs_hidden_states:
+            yield ModelOutput(layers.finish(), resolved.positions)
+        else:
+            layers.finish_kv()
+            yield ModelOutput(torch.empty(0), resolved.positions)
 
     def _launch_sampler(self, forward: ForwardPass) -> SamplerOutput:
         vectors, hidden, indices = forward.inputs.vectors, forward.hidden, forward.inputs.sample_indices

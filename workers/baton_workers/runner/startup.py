@@ -132,9 +132,9 @@ def _build(
     warm_up = WarmUp(runner, pools, geometry.pages, capacity, exclusive)
     if device.type == "cuda":
         log.info("compiling kernels")
-        graph_tokens = capture_graphs(settings, runner, capacity, exclusive)
+        graph_tokens = capture_graphs(settings, runner, capacity, exclusive, family.graphs_suit_any_step)
         warm_up.compile_kernels(graph_tokens)
-        graph_cost = warm_up.measure_graphs(graph_tokens)
+        graph_cost = warm_up.measure_graphs(min(graph_tokens, sizing.GPU_DEFAULTS.max_graph_tokens))
     else:
         warm_up.run_chunk(0, 1)
     return Rank(runner, family, placement, model, cache, capacity, geometry, sharing, graph_cost)
@@ -157,15 +157,23 @@ def create_runner(
 
 
 def capture_graphs(
-    settings: WorkerSettings, runner: ModelRunner, capacity: sizing.Capacity, exclusive: Exclusive
+    settings: WorkerSettings,
+    runner: ModelRunner,
+    capacity: sizing.Capacity,
+    exclusive: Exclusive,
+    any_step: bool = False,
 ) -> int:
-    """Capture the CUDA graphs that the settings allow. Returns the largest step with prefill that they cover."""
+    """Capture the CUDA graphs that the settings allow. Returns the largest step with prefill that they cover.
+
+    With `any_step` that is the token budget. No step then runs eagerly, so the graphs get the memory planned for one.
+    """
     if settings.enforce_eager or settings.decode_backend == "torch":  # the reference implementations synchronize
         return 0
     graph_tokens = 0
     # In a graph, prefill tokens use the decode backend. That must not override an explicit library backend.
     if settings.decode_backend in BUILT_IN_BACKENDS and settings.prefill_backend in BUILT_IN_BACKENDS:
-        graph_tokens = min(sizing.GPU_DEFAULTS.max_graph_tokens, capacity.max_num_batched_tokens)
+        budget = capacity.max_num_batched_tokens
+        graph_tokens = budget if any_step else min(sizing.GPU_DEFAULTS.max_graph_tokens, budget)
     runner.capture_graphs(graph_tokens, exclusive)
     return graph_tokens
 

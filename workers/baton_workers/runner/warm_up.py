@@ -10,7 +10,7 @@ from baton_workers.capacity.sizing import Capacity
 from baton_workers.engine.interface import SamplingParams
 from baton_workers.engine.sequence import NO_TOKENS
 from baton_workers.engine.step import Chunk, GrammarMasks, NewSequence, StepPlan
-from baton_workers.engine.time_slicing import MAX_UNPAUSED_TOKENS, GraphCost
+from baton_workers.engine.time_slicing import GraphCost
 from baton_workers.runner.graphs import Exclusive
 from baton_workers.runner.runner import ModelRunner
 
@@ -32,18 +32,20 @@ class WarmUp:
     def compile_kernels(self, graph_tokens: int) -> None:
         """Compile the kernels and let torch's allocator reach its peak, so that no request waits for either.
 
-        Steps of up to `graph_tokens` tokens are skipped, because capturing their CUDA graphs compiled them. But one
-        that is large enough to pause may run without its graph.
+        Steps of up to `graph_tokens` tokens are skipped, because capturing their CUDA graphs compiled them.
         """
-        max_model_len, always_replayed = self._capacity.max_model_len, min(graph_tokens, MAX_UNPAUSED_TOKENS)
-        largest = min(self._capacity.max_num_batched_tokens, max_model_len)
+        max_model_len, budget = self._capacity.max_model_len, self._capacity.max_num_batched_tokens
+        largest = min(budget, max_model_len)
+        if largest <= graph_tokens:  # Only a step of several prompts can be too large for a graph.
+            self.run_chunk(0, largest, prompts=min(budget // largest, self._capacity.max_num_seqs))
+            return
         # With a small token budget, only a prompt's second chunk is long enough to use masked attention.
-        self.run_chunk(min(largest, max_model_len - largest), largest, pausable=True)
-        for count in (largest, *(count for count in WARM_UP_TOKENS if always_replayed <= count < largest)):
-            if count == always_replayed:
-                count = min(count + 1, largest)  # the smallest step that runs eagerly
-            self.run_chunk(0, count, pausable=True)
-            self.run_chunk(max_model_len - count, count, pausable=True)
+        self.run_chunk(min(largest, max_model_len - largest), largest)
+        for count in (largest, *(count for count in WARM_UP_TOKENS if graph_tokens <= count < largest)):
+            if count == graph_tokens:
+                count += 1  # the smallest step that runs eagerly
+            self.run_chunk(0, count)
+            self.run_chunk(max_model_len - count, count)
 
     def measure_graphs(self, graph_tokens: int) -> GraphCost:
         def time_chunk(start: int, count: int) -> float:
@@ -51,19 +53,21 @@ class WarmUp:
 
         return GraphCost.measure(graph_tokens, self._capacity.max_model_len, time_chunk)
 
-    def run_chunk(self, start: int, count: int, pausable: bool = False) -> float:
-        """Run a step of `count` prefill tokens from position `start`, and return how many seconds it took."""
+    def run_chunk(self, start: int, count: int, prompts: int = 1) -> float:
+        """Run `count` tokens of each prompt from position `start`, and return how many seconds the step took."""
         capacity, pages = self._capacity, []
         for pool, spare_page in zip(self._pools, self._spare_pages, strict=True):
             first = pool.needed_after(start).start
             pages.append(PageRun(first, [spare_page] * (pool.pages_for(start + count) - first)))
         sampling, prompt = SamplingParams(top_p=0.9, presence_penalty=1), np.zeros(1, np.int32)
-        sequence = NewSequence(0, capacity.max_model_len, prompt, 1, sampling, 1, [], 0, constrained=True)
-        chunk = Chunk(0, start, np.arange(count, dtype=np.int32) % capacity.vocab_size, True, 0, NO_TOKENS)
+        tokens, plan = np.arange(count, dtype=np.int32) % capacity.vocab_size, StepPlan([], [], [], [], start + count)
+        for slot in range(prompts):
+            sequence = NewSequence(slot, capacity.max_model_len, prompt, 1, sampling, 1, [], 0, constrained=True)
+            plan.new_sequences.append(sequence)
+            plan.new_pages.append((slot, pages))
+            plan.chunks.append(Chunk(slot, start, tokens, True, 0, NO_TOKENS))
         with self._exclusive():
             started = time.perf_counter()
-            self._runner.launch(StepPlan([sequence], [(0, pages)], [], [chunk], start + count, pausable=pausable))
-            while pausable and not self._runner.run_layer():
-                pass
+            self._runner.launch(plan)
             self._runner.sample(GrammarMasks({0: [None]}))()
             return time.perf_counter() - started

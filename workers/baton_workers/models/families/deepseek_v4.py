@@ -148,4 +148,5 @@ def deepseek_v4(given: dict[str, Any]) -> DecoderFamily:
         return LayerSpec(HyperConnectionSpec(config), CompressedAttentionSpec(config, ratio), moe)
 
     ratios = config.compress_ratios[: config.num_hidden_layers]  # any later ones belong to the draft layers
-    return DecoderFamily(config, [layer(ratio, index < config.num_hash_layers) for index, ratio in enumerate(ratios)])
+    layers = [layer(ratio, index < config.num_hash_layers) for index, ratio in enumerate(ratios)]
+    return DecoderFamily(config, layers, graphs_suit_any_step=True)
