@@ -91,7 +91,8 @@ def pretend(gpu: GpuProperties) -> Iterator[set[str]]:
         kernel = launch(function, *arguments, **options | {"warmup": True})
         for parameter, value in zip(function.params, arguments, strict=False):
             # Such a kernel compiles, but its launcher cannot pass the argument.
-            assert value is not None or parameter.annotation != "fp32", f"{kernel.name}: {parameter.name} is None"
+            is_scalar = parameter.annotation in ("fp32", "i32")
+            assert value is not None or not is_scalar, f"{kernel.name}: {parameter.name} is None"
         needed = kernel.metadata.shared
         assert needed <= gpu.shared_memory_per_block_optin, f"{kernel.name} needs {needed} bytes of shared memory"
         compiled.add(kernel.name)

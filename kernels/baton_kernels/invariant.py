@@ -88,7 +88,7 @@ class InvariantMla(FusedMla):
 
 class InvariantCompressed(TritonCompressed):
     name = "baton-invariant"
-    max_splits = 1
+    max_splits, max_small_batch = 1, math.inf
 
 
 class InvariantPortableAttention(PortableAttention):

@@ -25,6 +25,12 @@ def sum_partials(first: tl.tensor, mask: tl.tensor, splits: tl.tensor, split_str
     else:
         total = tl.zeros(first.shape, tl.float32)
         for start in tl.range(0, splits, LOADS_IN_FLIGHT, num_stages=1):
-            for split in tl.static_range(LOADS_IN_FLIGHT):
-                total += tl.load(first + (start + split) * split_stride, mask & (start + split < splits), 0.0)
+            # Volatile loads keep their order. The first sum needs the last of them, so all are in flight together.
+            # Otherwise ptxas saves registers by adding each pair before it loads the next.
+            loaded: tl.tuple = ()
+            for split in tl.static_range(LOADS_IN_FLIGHT - 1, -1, -1):
+                exists = mask & (start + split < splits)
+                loaded += (tl.load(first + (start + split) * split_stride, exists, 0.0, volatile=True),)
+            for split in tl.static_range(LOADS_IN_FLIGHT - 1, -1, -1):
+                total += loaded[split]
     return total

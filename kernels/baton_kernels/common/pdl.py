@@ -3,7 +3,7 @@
 With PDL a kernel starts while its predecessor still runs. A kernel that is launched with `launch_pdl=True` must call
 `wait_and_launch_dependents` before it writes anything, and before it reads what its predecessor wrote. Until then it
 may read weights, the step's positions and block tables, and the output of any kernel before the predecessor, because
-the predecessor released this kernel only after its own wait.
+the predecessor released this kernel only after its own wait. `launch_dependents_early` is the one exception.
 """
 
 from functools import cache
@@ -30,6 +30,16 @@ def wait_and_launch_dependents() -> None:
     """Wait for the previous kernel to finish, and let the next one start."""
     if cuda_capability_geq(MIN_CAPABILITY):
         gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def launch_dependents_early() -> None:
+    """Let the next kernel start before this one's wait. That gives the GEMM after a short kernel time to load weights.
+
+    The next kernel then overlaps this one's predecessor too, so it must not read that one's output before its own wait.
+    """
+    if cuda_capability_geq(MIN_CAPABILITY):
         gdc_launch_dependents()
 
 
@@ -75,6 +85,18 @@ def prefetch_bulk(starts: tl.tensor, sizes: tl.tensor) -> None:
         @p cp.async.bulk.prefetch.L2.global [start], size;
     }"""
     tl.inline_asm_elementwise(CODE, "=r,l,r,r", [starts, sizes, starts.shape[0]], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_range(start: tl.tensor, size: tl.tensor) -> None:
+    """Prefetch `size` bytes, which may be none, into L2 with TMA. Both arguments are scalars and multiples of 16."""
+    CODE: tl.constexpr = """{
+        .reg .pred p; .reg .b32 thread;
+        mov.u32 thread, %tid.x; setp.gt.s32 p, $2, 0; setp.eq.and.u32 p, thread, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2;
+    }"""
+    if cuda_capability_geq(MIN_CAPABILITY):
+        tl.inline_asm_elementwise(CODE, "=r,l,r", [start, size], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -95,6 +95,7 @@ def _reduce_and_quantize(
     x: tl.tensor, splits: tl.tensor, split_stride: tl.tensor, stride: tl.tensor, values: tl.tensor, scales: tl.tensor,
     scale_stride: tl.tensor, width: tl.tensor, swiglu_limit: tl.tensor, GATED: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
+    pdl.launch_dependents_early()
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]

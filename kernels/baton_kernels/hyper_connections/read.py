@@ -49,6 +49,7 @@ def read_streams(
     scales: tl.tensor, scale_stride: int, STREAMS: tl.constexpr, HIDDEN: tl.constexpr, LOGITS: tl.constexpr,
     PADDED_LOGITS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
+    pdl.launch_dependents_early()
     token, column = tl.program_id(0).to(tl.int64), row_columns(HIDDEN)
     logit_index, split = tl.arange(0, PADDED_LOGITS), tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
     inside = (column < HIDDEN) & (tl.program_id(1) == 0)

@@ -28,6 +28,7 @@ def write_kv(
     Q_DIM: tl.constexpr, KEY_DIM: tl.constexpr, KEY_BYTES: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
     ROW_BYTES: tl.constexpr, STORED: tl.constexpr, SCALED: tl.constexpr,
 ) -> None:  # fmt: skip
+    pdl.launch_dependents_early()
     role = tl.program_id(1)
     if role == 0:
         q += tl.program_id(0).to(tl.int64) * q_stride
@@ -107,6 +108,7 @@ def project_values(
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A CTA computes 128 values of one head, which is one fp8 scale group, so it can also quantize them."""
+    pdl.launch_dependents_early()
     group, width = tl.program_id(0), tl.num_programs(0) * GROUP
     head, column = group * GROUP // V_DIM, group * GROUP + tl.arange(0, GROUP)[:, None]
     token = (tl.program_id(1) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)

@@ -19,6 +19,7 @@ from baton_kernels.moe.interface import ExpertWeights, TopKOutput
 MAX_EXPERTS = 1023  # per rank
 NUM_COUNTERS = tl.constexpr(MAX_EXPERTS + 1)
 COMBINE_COLUMNS = 1024  # per CTA
+COMBINE_REGISTERS = 64  # Given no limit, ptxas aims for fewer, and loads the rows one after another.
 SORT_BLOCK = tl.constexpr(1024)
 
 
@@ -137,13 +138,18 @@ def _combine(
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source_rows: tl.tuple = ()
+    factors: tl.tuple = ()
+    for choice in tl.static_range(PAIRS_PER_TOKEN):
+        source_rows += (pdl.load_before_wait(pair_rows + token * PAIRS_PER_TOKEN + choice).to(tl.int64),)
+        if choice < TOP_K:
+            factors += (pdl.load_before_wait(weights + token * TOP_K + choice),)
     pdl.wait_and_launch_dependents()
     acc = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(PAIRS_PER_TOKEN):
-        source_row = tl.load(pair_rows + token * PAIRS_PER_TOKEN + choice).to(tl.int64)
-        mask = (column < width) & (source_row >= 0)
-        row = tl.load(outputs + source_row * width + column, mask, 0.0, eviction_policy="evict_first").to(tl.float32)
-        acc += row * tl.load(weights + token * TOP_K + choice) if choice < TOP_K else row
+        at, mask = source_rows[choice] * width + column, (column < width) & (source_rows[choice] >= 0)
+        row = tl.load(outputs + at, mask, 0.0, eviction_policy="evict_first").to(tl.float32)
+        acc += row * factors[choice] if choice < TOP_K else row
     if addend is not None:
         acc += tl.load(addend + token * width + column, column < width)
     tl.store(out + token * width + column, acc, column < width)
@@ -157,6 +163,6 @@ def combine(outputs: torch.Tensor, topk: TopKOutput, addend: torch.Tensor | None
     out = outputs.new_empty(tokens, width)
     _combine[tokens, ceil_div(width, COMBINE_COLUMNS)](
         outputs, lists.pair_rows, topk.weights, addend, out, lists.counts, width, top_k, lists.pair_rows.shape[1],
-        COMBINE_COLUMNS, launch_pdl=pdl.is_supported(outputs.device),
+        COMBINE_COLUMNS, maxnreg=COMBINE_REGISTERS, launch_pdl=pdl.is_supported(outputs.device),
     )  # fmt: skip
     return out

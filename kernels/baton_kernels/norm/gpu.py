@@ -59,6 +59,7 @@ def _rms_norm(
     x: tl.tensor, x_stride: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor, weight: tl.tensor,
     eps: tl.tensor, out: tl.tensor, values: tl.tensor, scales: tl.tensor, scale_stride: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    pdl.launch_dependents_early()
     row = tl.program_id(0).to(tl.int64)
     if residual is not None:
         residual += row * residual_stride

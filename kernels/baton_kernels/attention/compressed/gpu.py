@@ -33,8 +33,6 @@ SM90_KV_FORMAT = "fp8", torch.bfloat16, sm90.DIM.value, sm90.ROPE.value  # that 
 MAX_DIM = 512
 MAX_SPLITS = 16
 HEAD_BLOCK = 16
-# The compressors need many registers. In a larger step they have their own launch, so that more query CTAs fit an SM.
-MAX_FUSED_TOKENS = 256
 TILE_ROWS = 64  # for fp8 rows; wider rows get proportionally fewer
 
 
@@ -56,6 +54,7 @@ def _query_blocks(q: torch.Tensor) -> int:
 class TritonCompressed:
     name = "baton"
     max_splits = MAX_SPLITS
+    max_small_batch: float = 256  # A larger step gets variants with fewer registers, so that more CTAs fit an SM.
 
     def __init__(self, spec: AttentionSpec, fp8: bool) -> None:
         dim, self._rope = spec.qk_dim, spec.layout.rope_dim
@@ -79,11 +78,14 @@ class TritonCompressed:
             for compressor, partials, state, _ in compressions
         )
         state_ctas = sum(ceil_div(each.partials.shape[2], prologue.STATE_COLUMNS.value) for each in compressions)
+        splits = len(q) if len(q) > 1 else None  # Given None, the kernel needs no registers for several partials.
+        state_splits: int | None = len(compressions[0].partials) if compressions else 0
+        if state_splits == 1 and len(batch) > self.max_small_batch:
+            state_splits = None
         prologue.write_kv[len(batch), 2 + state_ctas](
-            _partials_arg(q), _partials_arg(rows), len(q), q_norm.weight, q_norm.eps, *targets, window.norm.weight,
-            window.norm.eps, window.cos_sin, PagedArg.of(window.rows), state_writes,
-            len(compressions[0].partials) if compressions else 0, batch.positions, batch.sequences, q.shape[2],
-            self._rope, num_warps=4 if len(q) > 1 else 1, launch_pdl=self._use_pdl,
+            _partials_arg(q), _partials_arg(rows), splits, q_norm.weight, q_norm.eps, *targets, window.norm.weight,
+            window.norm.eps, window.cos_sin, PagedArg.of(window.rows), state_writes, state_splits, batch.positions,
+            batch.sequences, q.shape[2], self._rope, num_warps=4 if splits else 1, launch_pdl=self._use_pdl,
         )  # fmt: skip
         return out
 
@@ -124,7 +126,7 @@ class TritonCompressed:
             )  # fmt: skip
 
         compress_args = tuple(map(_compress_arg, compressions))
-        if compress_args and len(batch) > MAX_FUSED_TOKENS:
+        if compress_args and len(batch) > self.max_small_batch:  # The compressors need many registers.
             launch(compress_args, len(compress_args))
             compress_args = ()
         launch(compress_args, len(compress_args) + query_roles)

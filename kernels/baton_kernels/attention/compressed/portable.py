@@ -161,6 +161,7 @@ def merge(
 ) -> None:  # fmt: skip
     """Merge one head's splits with its sink, and invert RoPE. `out` and `values` are [head groups, tokens, width]."""
     WIDTH: tl.constexpr = GROUP_HEADS * DIM
+    pdl.launch_dependents_early()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position, sink = tl.load(positions + token), tl.load(sinks + head) * LOG2_E
     pdl.prefetch_vector(cos_sin + tl.maximum(position, 0) * ROPE, ROPE)

@@ -59,7 +59,7 @@ class CompressArg(NamedTuple):
 
 
 @triton.jit
-def _load(partials: PartialsArg, splits: int, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _load(partials: PartialsArg, splits: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
     token = tl.program_id(0).to(tl.int64)
     return sum_partials(partials.first + token * partials.stride + column, inside, splits, partials.split_stride)
 
@@ -71,7 +71,7 @@ def _rms_norm(x: tl.tensor, eps: float, DIM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _store_state(
-    inputs: StateWriteArg, splits: int, block: tl.tensor, position: tl.tensor, sequence: tl.tensor
+    inputs: StateWriteArg, splits: tl.tensor, block: tl.tensor, position: tl.tensor, sequence: tl.tensor
 ) -> None:
     WIDTH: tl.constexpr = inputs.state.DIM // 2
     column = block * STATE_COLUMNS + tl.arange(0, STATE_COLUMNS)
@@ -85,11 +85,12 @@ def _store_state(
 
 @triton.jit(do_not_specialize=["splits", "input_splits", "positions", "sequences"])
 def write_kv(
-    q: PartialsArg, row: PartialsArg, splits: int, q_weight: tl.tensor, q_eps: float, out: tl.tensor, values: tl.tensor,
-    scales: tl.tensor, scale_stride: int, weight: tl.tensor, eps: float, cos_sin: tl.tensor, window: PagedArg,
-    compressors: tl.tuple, input_splits: int, positions: tl.tensor, sequences: tl.tensor,
+    q: PartialsArg, row: PartialsArg, splits: tl.tensor, q_weight: tl.tensor, q_eps: float, out: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, scale_stride: int, weight: tl.tensor, eps: float, cos_sin: tl.tensor,
+    window: PagedArg, compressors: tl.tuple, input_splits: tl.tensor, positions: tl.tensor, sequences: tl.tensor,
     Q_DIM: tl.constexpr, ROPE: tl.constexpr,
 ) -> None:  # fmt: skip
+    pdl.launch_dependents_early()
     token, role = tl.program_id(0), tl.program_id(1)
     if role == 0:
         first = q.first + token.to(tl.int64) * q.stride

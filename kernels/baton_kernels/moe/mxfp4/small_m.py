@@ -1,7 +1,8 @@
 """The grouped GEMM for mxfp4 experts with few tokens each, where dequantizing takes about as long as loading.
 
 A tile has 8 pairs, the width of one `mma.sync`. To save instructions, nothing passes through shared memory: each thread
-loads 16 bytes of a weight row straight into its operand registers, PREFETCH_DEPTH K blocks ahead.
+loads 16 bytes of a weight row straight into its operand registers, PREFETCH_DEPTH K blocks ahead. The L2_DEPTH blocks
+after those are prefetched into L2.
 """
 
 from triton.experimental import gluon
@@ -50,6 +51,17 @@ def _load_weights(
 
 
 @gluon.jit
+def _prefetch_weights(
+    units: gl.tensor, scales: gl.tensor, iteration: gl.tensor, N: gl.constexpr, K_BLOCKS: gl.constexpr,
+    BLOCK_N: gl.constexpr, TILES_PER_CTA: gl.constexpr,
+) -> None:  # fmt: skip
+    first = iteration % K_BLOCKS * N + iteration // K_BLOCKS * BLOCK_N
+    rows = gl.where(iteration < TILES_PER_CTA * K_BLOCKS, BLOCK_N, 0)
+    pdl.prefetch_range(units + first * GROUP, rows * (2 * GROUP))
+    pdl.prefetch_range(scales + first, rows * GROUPS)
+
+
+@gluon.jit
 def _load_inputs(x: gl.tensor) -> gl.tuple:
     groups: gl.tuple = ()
     for group in gl.static_range(GROUPS):
@@ -62,9 +74,9 @@ def mxfp4_gemm_small_m(
     x: gl.tensor, units: gl.tensor, scales: gl.tensor, out: gl.tensor, counts: gl.tensor, pairs_by_expert: gl.tensor,
     tiles: gl.tensor, tokens: gl.tensor, pairs_per_token: gl.tensor, swiglu_limit: gl.tensor, GATED: gl.constexpr,
     N: gl.constexpr, K_BLOCKS: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, TILES_PER_CTA: gl.constexpr,
-    PREFETCH_DEPTH: gl.constexpr, K_WIDTH: gl.constexpr,
+    PREFETCH_DEPTH: gl.constexpr, L2_DEPTH: gl.constexpr, K_WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Apart from K_WIDTH, the arguments are those of `gemm._mxfp4_gemm`. PREFETCH_DEPTH must divide K_BLOCKS."""
+    """The arguments up to TILES_PER_CTA are those of `gemm._mxfp4_gemm`. PREFETCH_DEPTH must divide K_BLOCKS."""
     RESULT: gl.constexpr = _result_layout(gl.num_warps())
     INPUT: gl.constexpr = gl.DotOperandLayout(1, RESULT, K_WIDTH)
     if GATED:
@@ -83,6 +95,8 @@ def mxfp4_gemm_small_m(
     weights: gl.tuple = ()
     for ahead in gl.static_range(PREFETCH_DEPTH):
         weights += (_load_weights(units, scales, ahead, N, K_BLOCKS, BLOCK_N, K_WIDTH),)
+    for ahead in gl.static_range(PREFETCH_DEPTH, PREFETCH_DEPTH + L2_DEPTH):
+        _prefetch_weights(units, scales, ahead, N, K_BLOCKS, BLOCK_N, TILES_PER_CTA)
     if not GATED:
         pdl.wait_and_launch_dependents()
     else:
@@ -95,6 +109,9 @@ def mxfp4_gemm_small_m(
         acc = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, RESULT)
         for k_block in range(0, K_BLOCKS, PREFETCH_DEPTH):
             next_weights: gl.tuple = ()
+            for ahead in gl.static_range(PREFETCH_DEPTH if L2_DEPTH else 0):
+                later = n_tile * K_BLOCKS + k_block + ahead + PREFETCH_DEPTH + L2_DEPTH
+                _prefetch_weights(units, scales, later, N, K_BLOCKS, BLOCK_N, TILES_PER_CTA)
             for ahead in gl.static_range(PREFETCH_DEPTH):
                 next_inputs = _load_inputs(x + (k_block + ahead + 1) % K_BLOCKS * (GROUPS * GROUP))
                 groups = dequantize(*weights[ahead])
