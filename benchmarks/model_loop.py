@@ -21,6 +21,7 @@ import torch
 
 from baton_runtime.errors import StartupError
 from baton_workers.engine.interface import Job, SamplingParams
+from baton_workers.runner.graphs import CudaGraphRunner
 from benchmarks.roofline import decode_bytes, is_v4, prefill_floor_us, record_routed_experts
 from benchmarks.timing import bytes_per_us
 from testkit.configs import slice_config, v4_flash_shard, v41_flash_shard
@@ -89,7 +90,7 @@ class EngineBenchmark:
 
         CUDA graphs are turned off for these steps, because a replay runs no Python and would record nothing.
         """
-        no_graphs = mock.patch.object(self.rank.runner._forward_graphs, "batch_sizes", [])
+        no_graphs = mock.patch.object(CudaGraphRunner, "can_replay", return_value=False)
         with record_routed_experts(self.rank.model) as chosen, no_graphs:
             self._run_steps(WARM_UP_STEPS)
         return statistics.fmean([len(layer.unique()) for layer in chosen] or [0])

@@ -48,6 +48,7 @@ def _step_ms(engine: LocalEngine, prompts: list[np.ndarray]) -> float:
     This is the mean and not the median, so that it includes the steps in which the controller tries other draft
     lengths.
     """
+    engine.run([Job("", prompt, 1) for prompt in prompts])  # Once the prompts are cached, the streams start together.
     max_tokens = engine.rank.capacity.max_model_len - CONTEXT
     numbers = engine.submit([Job("", prompt, max_tokens, SamplingParams(temperature=0)) for prompt in prompts])
     while not all(engine.outputs[number] for number in numbers):
@@ -58,6 +59,7 @@ def _step_ms(engine: LocalEngine, prompts: list[np.ndarray]) -> float:
     for _ in range(TIMED_STEPS):
         engine.step()
     seconds = time.perf_counter() - start
+    assert not any(engine.outputs[number][-1].finish for number in numbers), "a stream ended while it was being timed"
     for number in numbers:
         engine.abort(number)
     engine.step()  # completes the step in flight
@@ -92,7 +94,6 @@ def _steps(config: Config, method: str, drafts: int) -> dict[str, float]:
             prompts = list(
                 random.integers(engine.rank.capacity.vocab_size, size=(max(STREAMS), CONTEXT), dtype=np.int32)
             )
-            engine.run([Job("", prompt, 1) for prompt in prompts])  # Once cached, the streams start together.
             for streams in STREAMS:
                 figures[f"rejected_{streams}"] = _step_ms(engine, prompts[:streams])
                 with mock.patch.object(DraftController, "select", lambda *_, **__: (drafts + 1, drafts)):

@@ -62,7 +62,7 @@ def assign_gpus(ranks: list[int], gpus: int) -> list[tuple[int, ...]]:
 def select_workers(settings: ServeSettings, gpus: int) -> list[WorkerLayout]:
     """The default is a prefill and a decode worker, unless they have several ranks and would share their GPUs.
 
-    Handing several GPUs over between two workers has not been timed, so that layout must be asked for.
+    One worker then leaves more memory for the KV cache, and needs no handover, which has been timed only on one GPU.
     """
     tp_size, dp_size = settings.tensor_parallel_size, settings.data_parallel_size
     ranks = tp_size * dp_size

@@ -1,0 +1,67 @@
+"""Which CUDA graphs a step replays. The mock GPU's graphs run nothing, and only record their replays."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from baton_runtime.settings.commands import WorkerSettings
+from baton_workers.engine.sequence import NO_TOKENS
+from baton_workers.engine.step import Chunk, StepPlan
+from baton_workers.models.families import family_of
+from baton_workers.runner.startup import capture_graphs
+from tests.compiling.test_architectures import V4, V32, V41
+
+fake_gpu = pytest.importorskip("testkit.fake_gpu")
+
+
+@contextlib.contextmanager
+def captured(config):
+    """Yields the runner, the model's depth, the memory pool of each replayed graph, and the kernels run eagerly."""
+    replayed, launched, settings, family = [], [], WorkerSettings(cluster_secret="x"), family_of(config)
+
+    def capture(graph, pool, **_):
+        graph.replay = lambda: replayed.append(pool)
+        return contextlib.nullcontext()
+
+    with (
+        fake_gpu.pretend(fake_gpu.GPUS["sm_90"]),
+        mock.patch("triton.runtime.JITFunction.run", lambda kernel, *_, **__: launched.append(kernel)),
+        mock.patch.multiple("torch.cuda", CUDAGraph=mock.Mock, graph=capture, graph_pool_handle=object),
+        mock.patch("baton_workers.runner.graphs.CAPTURE_SIZES", (128, 2048)),
+    ):
+        runner, _, capacity = fake_gpu.load_runner(family, settings)
+        capture_graphs(settings, runner, capacity, contextlib.nullcontext, family.graphs_suit_any_step)
+        launched.clear()
+        yield runner, len(family.layers), replayed, launched
+
+
+def prefill(tokens, first_needed=0, pausable=False):
+    chunk = Chunk(0, 0, np.zeros(tokens, np.int32), True, 0, NO_TOKENS, first_needed)
+    return StepPlan([], [], [], [chunk], tokens, pausable=pausable)
+
+
+def test_a_paused_step_replays_a_graph_for_each_layer_and_decode_steps_use_other_memory():
+    with captured(V32) as (runner, layers, replayed, launched):
+        runner.launch(prefill(1500, pausable=True))
+        while not runner.run_layer():
+            runner.launch(StepPlan([], [], [1, 2], [], 100))
+    assert len(replayed) == 2 * layers - 1 and not launched
+    assert len(set(replayed[::2])) == len(set(replayed[1::2])) == 1 and replayed[0] is not replayed[1]
+
+
+@pytest.mark.parametrize(("config", "largest"), [(V32, 2048), (V4, 4096), (V41, 2048)], ids=["v32", "v4", "v41"])
+def test_a_step_runs_eagerly_only_if_it_is_too_large_for_the_familys_graphs_or_skips_layers(config, largest):
+    with captured(config) as (runner, layers, replayed, launched):
+        for plan, graphs in [
+            (prefill(128), 1),
+            (prefill(129), layers),
+            (prefill(largest), layers),
+            *([(prefill(largest + 1), 0)] if config is not V4 else []),
+            *([(prefill(1500, first_needed=1400), 0)] if config is V41 else []),
+        ]:
+            replayed.clear()
+            launched.clear()
+            runner.launch(plan)
+            assert (len(replayed), bool(launched)) == (graphs, not graphs)
