@@ -60,6 +60,11 @@ def test_enforce_eager_gives_the_graphs_memory_to_a_cache_that_no_other_worker_s
     assert capacity(enforce_eager=True, workers_per_device=2).num_pages == capacity(workers_per_device=2).num_pages
 
 
+def test_the_decode_graphs_of_a_large_batch_take_their_memory_from_the_cache():
+    graph_bytes = (2048 - 128) << 18
+    assert (capacity().num_pages - capacity(max_num_seqs=2048).num_pages) * POOL.page_bytes > graph_bytes
+
+
 def test_processed_logprobs_take_their_memory_from_the_cache():
     assert capacity(logprobs_mode="processed_logprobs").num_pages < capacity().num_pages
 

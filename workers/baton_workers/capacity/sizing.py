@@ -189,9 +189,10 @@ def working_bytes(costs: ModelCosts, capacity: Capacity, defaults: DeviceDefault
     """The memory that one rank needs besides its weights and the KV cache."""
     step, tokens, sequences = costs.step_bytes(capacity), capacity.max_num_batched_tokens, capacity.max_num_seqs
     samples = sequences * capacity.max_query_len
-    # The CUDA graphs of prefill have a memory pool of their own, and so do those of decode.
-    graph_tokens = (defaults.max_graph_tokens, samples) if defaults.max_graph_tokens else ()
-    graphs = step * sum(min(each, tokens) for each in graph_tokens) // tokens
+    graph_tokens = min(defaults.max_graph_tokens, tokens)  # CUDA graphs have their own memory pools
+    if graph_tokens:  # The overhead covers the decode graphs' pool only for a batch of the default size.
+        graph_tokens += max(min(samples, tokens) - defaults.max_num_seqs, 0)
+    graphs = step * graph_tokens // tokens
     logit_rows = max(samples, PROMPT_LOGITS_TILE)
     sampling = costs.vocab_size * (BYTES_PER_LOGIT * logit_rows + PROCESSOR_BYTES * sequences)
     if capacity.processed_logprobs:
