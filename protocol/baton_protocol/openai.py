@@ -252,7 +252,7 @@ class ChatRequest(ChatOptions):
 
 
 class CompletionOptions(GenerationOptions):
-    """A completion request without its prompt. A decode request has this form, since it carries token ids instead."""
+    """A completion request without its prompt. A worker request has this form if it carries base64 token ids."""
 
     unsupported = UNSUPPORTED | {"tools"}
 

@@ -30,7 +30,7 @@ def split_prompt_array(raw: bytes) -> tuple[NDArray[np.int32] | None, bytes]:
     rest = raw[: key.end()] + _PLACEHOLDER + raw[end + 1 :]
     try:  # The key that was found may be a nested one, or a later "prompt" may override it.
         is_prompt = rest.count(_PLACEHOLDER) == 1 and bytes(_RAW_FIELDS.decode(rest)["prompt"]) == _PLACEHOLDER
-    except (ValueError, KeyError, RecursionError):
+    except (msgspec.DecodeError, ValueError, KeyError, RecursionError):
         return None, raw
     ids = _parse_array(raw[key.end() : end + 1]) if is_prompt else None
     return (None, raw) if ids is None else (ids, rest)

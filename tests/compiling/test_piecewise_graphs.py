@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from baton_runtime.settings.commands import WorkerSettings
+from baton_workers.capacity.sizing import Capacity
 from baton_workers.engine.sequence import NO_TOKENS
 from baton_workers.engine.step import Chunk, StepPlan
 from baton_workers.models.families import family_of
 from baton_workers.runner.startup import capture_graphs
+from baton_workers.runner.warm_up import WarmUp
 from tests.compiling.test_architectures import V4, V32, V41
 
 fake_gpu = pytest.importorskip("testkit.fake_gpu")
@@ -32,7 +34,7 @@ def captured(config):
         mock.patch("baton_workers.runner.graphs.CAPTURE_SIZES", (128, 2048)),
     ):
         runner, _, capacity = fake_gpu.load_runner(family, settings)
-        capture_graphs(settings, runner, capacity, contextlib.nullcontext, family.graphs_suit_any_step)
+        capture_graphs(settings, runner, capacity, contextlib.nullcontext, family.captures_full_budget)
         launched.clear()
         yield runner, len(family.layers), replayed, launched
 
@@ -65,3 +67,12 @@ def test_a_step_runs_eagerly_only_if_it_is_too_large_for_the_familys_graphs_or_s
             launched.clear()
             runner.launch(plan)
             assert (len(replayed), bool(launched)) == (graphs, not graphs)
+
+
+@pytest.mark.parametrize(("max_model_len", "budget"), [(8192, 8192), (2048, 8192), (2048, 4000), (1000, 2500)])
+def test_the_warm_up_runs_a_step_that_is_too_large_for_a_graph_if_a_user_can(max_model_len, budget):
+    runner, capacity = mock.Mock(), Capacity(100, 8, max_model_len, budget, max_num_seqs=16)
+    WarmUp(runner, [], [], capacity, contextlib.nullcontext).compile_kernels(graph_tokens=2048)
+    plans = [call.args[0] for call in runner.launch.call_args_list]
+    assert 2048 < max(plan.shape.tokens for plan in plans) <= budget
+    assert all(plan.max_seq_len <= max_model_len for plan in plans)

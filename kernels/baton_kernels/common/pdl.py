@@ -37,7 +37,8 @@ def wait_and_launch_dependents() -> None:
 def launch_dependents_early() -> None:
     """Let the next kernel start before this one's wait. That gives the GEMM after a short kernel time to load weights.
 
-    The next kernel then overlaps this one's predecessor too, so it must not read that one's output before its own wait.
+    This kernel must still wait. Before its own wait, the next one may read only what was complete at the latest
+    `wait_and_launch_dependents` of a kernel that did not call this.
     """
     if cuda_capability_geq(MIN_CAPABILITY):
         gdc_launch_dependents()

@@ -40,7 +40,7 @@ MAX_MISSING_TOKENS = 256
 GRAMMAR_THREADS = 4
 INLINE_SECONDS = 0.005  # a request with token ids that is cheaper than this is parsed on the event loop
 MAX_NEW_CHARS = 1 << 16  # a prompt with more uncached text than this is tokenized apart from the cached ones
-TOKENIZE_SECONDS_PER_CHAR = 0.5e-6
+TOKENIZE_SECONDS_PER_CHAR, BASE64_SECONDS_PER_BYTE = 0.5e-6, 0.5e-9
 TOKENIZER_THREADS = min(os.cpu_count() or 1, 8)  # for those prompts; the tokenizer releases the GIL
 MAX_PARSED_BYTES = 1 << 20  # a larger decode request may carry prompt logprobs, which are left unparsed
 MAX_JSON_DEPTH = 2 * bodies.MAX_DEPTH  # translation from another API to chat can add nesting
@@ -87,6 +87,7 @@ class WorkerService:
         """Parse and tokenize a request on the executor for requests of its cost."""
         ids, rest = split_ids(raw)
         parse, cost = partial(self._parse_request, ids, rest, chat), bodies.estimate_parse_seconds(rest)
+        cost += len(ids or b"") * BASE64_SECONDS_PER_BYTE
         if ids is not None and cost < INLINE_SECONDS:
             return parse()  # nothing to tokenize, and the client is waiting for its first token
         if cost <= bodies.SHORT_BODY_SECONDS:

@@ -31,7 +31,7 @@ class ModelTooLargeError(StartupError):
 class DeviceDefaults:
     prefill_step_tokens: int  # the token budget of a prefill worker, and of a colocated one with time slicing
     mixed_step_tokens: int  # the token budget of any other worker, where a long step raises every stream's ITL
-    max_graph_tokens: int  # the largest step in a CUDA graph; a larger one hides its launch overhead anyway
+    max_graph_tokens: int  # the largest step in a CUDA graph, unless `Family.captures_full_budget`
     max_num_seqs: int
     memory_utilization: float
     overhead_bytes: int  # for each worker's libraries, graphs and page tables
@@ -190,7 +190,7 @@ def working_bytes(costs: ModelCosts, capacity: Capacity, defaults: DeviceDefault
     step, tokens, sequences = costs.step_bytes(capacity), capacity.max_num_batched_tokens, capacity.max_num_seqs
     samples = sequences * capacity.max_query_len
     graph_tokens = min(defaults.max_graph_tokens, tokens)  # CUDA graphs have their own memory pools
-    if graph_tokens:  # The overhead covers the decode graphs' pool only for a batch of the default size.
+    if graph_tokens:  # `overhead_bytes` covers the decode graphs' pool only for a batch of the default size.
         graph_tokens += max(min(samples, tokens) - defaults.max_num_seqs, 0)
     graphs = step * graph_tokens // tokens
     logit_rows = max(samples, PROMPT_LOGITS_TILE)

@@ -32,7 +32,7 @@ class Timer(Protocol):
 class GraphCost(NamedTuple):
     """Predicts how long a step's prefill takes in a CUDA graph. A short one shares its step with the decodes."""
 
-    max_tokens: int = 0  # the largest step that is predicted
+    max_tokens: int = 0  # A larger step is not predicted, and always pauses.
     step_seconds: float = 0
     token_seconds: float = 0
     context_seconds: float = 0  # for each token of the step and each token before its chunk

@@ -178,8 +178,8 @@ class Family(Protocol):
     def has_fp8_weights(self) -> bool: ...
 
     @property
-    def graphs_suit_any_step(self) -> bool:
-        """Whether a prefill step of any size is as fast in a CUDA graph, which knows nothing of its spans."""
+    def captures_full_budget(self) -> bool:
+        """Whether CUDA graphs cover the whole token budget. That suits a model whose prefill uses no spans."""
 
     @property
     def unused_drafter(self) -> str | None:

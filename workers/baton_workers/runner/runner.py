@@ -45,7 +45,8 @@ class ModelRunner:
     """Implements `Runner`. On a GPU, only `synchronize` and the function that `sample` returns wait for the device.
 
     The forward pass and sampling are separate CUDA graphs, so that grammar masks can be computed while the model runs.
-    A larger step with prefill has a graph for each layer, so that it can pause.
+    Decode steps and short prefills have a full graph of the forward pass. Longer prefills have a piecewise one, with a
+    piece for each layer, so that they can pause.
     """
 
     def __init__(
@@ -74,8 +75,8 @@ class ModelRunner:
         """Capture CUDA graphs for every decode batch, and for steps with prefill of up to `max_prefill_tokens`."""
         capacity = self._capacity
         max_samples = min(capacity.max_num_seqs * capacity.max_query_len, capacity.max_num_batched_tokens)
-        max_whole_tokens = max(max_samples, min(max_prefill_tokens, MAX_UNPAUSED_TOKENS))
-        hidden, _ = self._forward_graphs.capture(max_whole_tokens, exclusive=exclusive)
+        max_full_graph_tokens = max(max_samples, min(max_prefill_tokens, MAX_UNPAUSED_TOKENS))
+        hidden, _ = self._forward_graphs.capture(max_full_graph_tokens, exclusive=exclusive)
         if max_prefill_tokens > MAX_UNPAUSED_TOKENS:
             self._layer_graphs.capture(max_prefill_tokens, exclusive=exclusive, above=MAX_UNPAUSED_TOKENS)
         self._sampler_graphs.capture(max_samples, hidden, exclusive=exclusive)
@@ -181,8 +182,8 @@ class ModelRunner:
         allows_graphs = (self._has_prefill_graphs or not dp.has_multi_token_chunks) and not dp.skips_layers
         layout = self._drafter.decode_layout(plan) if self._drafter else None
         patch = layout.slots_and_depths if layout else None
-        has_whole_graph = self._forward_graphs.can_replay(inputs.vectors, dp.tokens)
-        graphs = self._forward_graphs if has_whole_graph else self._layer_graphs
+        has_full_graph = self._forward_graphs.can_replay(inputs.vectors, dp.tokens)
+        graphs = self._forward_graphs if has_full_graph else self._layer_graphs
         if allows_graphs and graphs.can_replay(inputs.vectors, dp.tokens):
             output = graphs.replay(inputs.vectors, min_batch_size=dp.tokens, patch=patch)
         else:

@@ -132,7 +132,7 @@ def _build(
     warm_up = WarmUp(runner, pools, geometry.pages, capacity, exclusive)
     if device.type == "cuda":
         log.info("compiling kernels")
-        graph_tokens = capture_graphs(settings, runner, capacity, exclusive, family.graphs_suit_any_step)
+        graph_tokens = capture_graphs(settings, runner, capacity, exclusive, family.captures_full_budget)
         warm_up.compile_kernels(graph_tokens)
         graph_cost = warm_up.measure_graphs(min(graph_tokens, sizing.GPU_DEFAULTS.max_graph_tokens))
     else:
@@ -161,11 +161,11 @@ def capture_graphs(
     runner: ModelRunner,
     capacity: sizing.Capacity,
     exclusive: Exclusive,
-    any_step: bool = False,
+    full_budget: bool = False,
 ) -> int:
     """Capture the CUDA graphs that the settings allow. Returns the largest step with prefill that they cover.
 
-    With `any_step` that is the token budget. No step then runs eagerly, so the graphs get the memory planned for one.
+    With `full_budget` that is the token budget. No step then runs eagerly, so the graphs take an eager step's memory.
     """
     if settings.enforce_eager or settings.decode_backend == "torch":  # the reference implementations synchronize
         return 0
@@ -173,7 +173,7 @@ def capture_graphs(
     # In a graph, prefill tokens use the decode backend. That must not override an explicit library backend.
     if settings.decode_backend in BUILT_IN_BACKENDS and settings.prefill_backend in BUILT_IN_BACKENDS:
         budget = capacity.max_num_batched_tokens
-        graph_tokens = budget if any_step else min(sizing.GPU_DEFAULTS.max_graph_tokens, budget)
+        graph_tokens = budget if full_budget else min(sizing.GPU_DEFAULTS.max_graph_tokens, budget)
     runner.capture_graphs(graph_tokens, exclusive)
     return graph_tokens
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from baton_kernels.arithmetic import ceil_div
 from baton_workers.cache.pools import PageRun, Pool
 from baton_workers.capacity.sizing import Capacity
 from baton_workers.engine.interface import SamplingParams
@@ -32,12 +33,16 @@ class WarmUp:
     def compile_kernels(self, graph_tokens: int) -> None:
         """Compile the kernels and let torch's allocator reach its peak, so that no request waits for either.
 
-        Steps of up to `graph_tokens` tokens are skipped, because capturing their CUDA graphs compiled them.
+        Steps of up to `graph_tokens` tokens are skipped, because capturing their CUDA graphs compiled their kernels.
         """
         max_model_len, budget = self._capacity.max_model_len, self._capacity.max_num_batched_tokens
         largest = min(budget, max_model_len)
+        if budget <= graph_tokens:
+            self.run_chunk(0, 1)  # for the kernels outside the graphs
+            return
         if largest <= graph_tokens:  # Only a step of several prompts can be too large for a graph.
-            self.run_chunk(0, largest, prompts=min(budget // largest, self._capacity.max_num_seqs))
+            prompts = min(ceil_div(budget, largest), self._capacity.max_num_seqs)
+            self.run_chunk(0, min(largest, budget // prompts), prompts)
             return
         # With a small token budget, only a prompt's second chunk is long enough to use masked attention.
         self.run_chunk(min(largest, max_model_len - largest), largest)

@@ -194,7 +194,7 @@ def prepare_queries(
             _compress(compressors[index], position, tl.load(sequences + token), cos_sin, ROPE)
     block = role - len(compressors)
     if block < 0:
-        pdl.wait_and_launch_dependents()  # in a launch of the compressors alone, no other CTA need have waited
+        pdl.wait_and_launch_dependents()  # otherwise a launch of the compressors alone might have no CTA that waits
         return
     pdl.prefetch_vector(cos_sin + tl.maximum(position, 0) * ROPE, ROPE)
     pdl.wait_and_launch_dependents()

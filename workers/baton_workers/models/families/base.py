@@ -56,7 +56,7 @@ class DecoderFamily:
     drafter: DrafterSpec | None = None
     unused_drafter: str | None = None
     skipping: LayerSkipping | None = None
-    graphs_suit_any_step: bool = False
+    captures_full_budget: bool = False
 
     @property
     def vocab_size(self) -> int:

@@ -149,4 +149,4 @@ def deepseek_v4(given: dict[str, Any]) -> DecoderFamily:
 
     ratios = config.compress_ratios[: config.num_hidden_layers]  # any later ones belong to the draft layers
     layers = [layer(ratio, index < config.num_hash_layers) for index, ratio in enumerate(ratios)]
-    return DecoderFamily(config, layers, graphs_suit_any_step=True)
+    return DecoderFamily(config, layers, captures_full_budget=True)
