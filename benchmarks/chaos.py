@@ -54,6 +54,7 @@ VICTIM_WEIGHTS = {
 CHECKPOINT_MAKERS = {"mtp": make_mtp_checkpoint, "dspark": make_dspark_checkpoint}  # by the method of drafting
 CACHE_FIGURES = "pages_in_use", "leases", "leases_expired", "bytes_pulled", "pulls_failed", "host_bytes_loaded"
 STUCK_SECONDS = 10  # shorter than the default, so that a frozen rank is detected quickly
+LEASE_SECONDS = 10  # the default, which `Cluster` would raise
 SETTLE_SECONDS = 0.02  # for a rank to stop, and for its last message to reach the arbiter
 MAX_LOCK_WAIT_SECONDS = STUCK_SECONDS / 2  # The lock must move on long before a frozen worker is restarted.
 # The memory growth that is allowed after each stress load has run once. A heap grows a little whenever it meets a
@@ -276,7 +277,7 @@ def main() -> None:
             *("--prefill", PREFILL, "--decode", DECODE, "--retry-seconds", 150, "--stuck-seconds", STUCK_SECONDS),
             *(("--speculative-config", drafts) if drafts else ()),
             *(("--target-itl-ms", settings.target_itl_ms) if settings.target_itl_ms else ()),
-            *("--host-cache-gb", settings.host_cache_gb),
+            *("--host-cache-gb", settings.host_cache_gb, "--lease-seconds", LEASE_SECONDS),
             module="testkit.two_caches" if settings.two_caches else "baton_server",
         )
         run, reference = ChaosRun(settings, router, clients), cluster.serve(*shared, "--colocated", 1)

@@ -32,8 +32,9 @@ from baton_runtime.flags import VLLM_VARIABLES
 
 HOST = "127.0.0.1"
 TIMEOUT_SECONDS = 180  # only a failing test waits this long
-# On a busy machine, restarting a worker can take longer than a router waits for one by default.
-WAIT_FOR_RESTARTS = {"BATON_RETRY_SECONDS": str(TIMEOUT_SECONDS - 10)}
+# On a busy machine, restarting a worker can take longer than a router waits for one by default, and a process can
+# stall for longer than a lease lasts.
+LONG_TIMEOUTS = {"BATON_RETRY_SECONDS": str(TIMEOUT_SECONDS - 10), "BATON_LEASE_SECONDS": "40"}
 SHUT_DOWN_SECONDS = 15
 SECRET_VARIABLE = "BATON_CLUSTER_SECRET"
 NIXL_BY_TCP = {"UCX_TLS": "tcp,cuda_copy"}  # as between two hosts without RDMA
@@ -192,7 +193,7 @@ class Cluster(ExitStack):
             for name, value in os.environ.items()
             if not name.startswith(("BATON_", *VLLM_VARIABLES.values()))
         }
-        self.env = inherited | WAIT_FOR_RESTARTS | {SECRET_VARIABLE: secrets.token_hex(16)} | dict(env or {})
+        self.env = inherited | LONG_TIMEOUTS | {SECRET_VARIABLE: secrets.token_hex(16)} | dict(env or {})
         self.secret = self.env[SECRET_VARIABLE]
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="baton-")))
         self.processes: list[Process] = []
