@@ -88,6 +88,10 @@ class Handoff(Schema):
     prompt_token_ids_b64: str | None = None
     prompt_token_ids: TokenIds | None = None
 
+    @property
+    def is_decode(self) -> bool:
+        return self.disaggregated_params[0].request_type == "generation_only"
+
 
 class ReleaseRequest(Schema):
     disagg_request_id: RequestId

@@ -44,7 +44,7 @@ class WorkerRequest:
 
     @property
     def is_decode(self) -> bool:
-        return self.params.request_type == "generation_only"
+        return self.handoff.is_decode
 
     @property
     def echoes(self) -> bool:

@@ -51,17 +51,16 @@ class PromptEncoder:
                 prompts.append(Prompt(self._validate(prompt, request, "prompt")))
         return prompts
 
-    def from_base64(self, ids: str, request: GenerationOptions) -> list[Prompt]:
-        """A client's prompt of token ids, which the router has encoded."""
-        return [Prompt(self._validate(token_ids.decode_ids(ids), request, "prompt"))]
-
     def from_handoff(self, handoff: Handoff, request: GenerationOptions) -> list[Prompt]:
+        """The prompts of a decode request, or a client's one prompt of token ids, which the router has encoded."""
         if handoff.prompt_token_ids_b64 is not None:
             ids, param = token_ids.decode_ids(handoff.prompt_token_ids_b64), token_ids.FIELD
         elif handoff.prompt_token_ids is not None:
             ids, param = np.array(handoff.prompt_token_ids, dtype=np.int32), "prompt_token_ids"
         else:
             raise invalid_field(token_ids.FIELD, "a decode request needs the prompt's token ids")
+        if not handoff.is_decode:
+            return [Prompt(self._validate(ids, request, "prompt"))]
         if len(handoff.disaggregated_params) % request.n:
             raise invalid_field("disaggregated_params", f"needs one entry per choice, so {request.n} per prompt")
         prompts = []

@@ -53,6 +53,23 @@ def _parse_json(raw: bytes) -> dict[str, Any]:
     return bodies.parse_json(raw, max_depth=MAX_JSON_DEPTH)
 
 
+def _parse_body(ids: bytes | None, rest: bytes) -> dict[str, Any]:
+    """Parse a request body, given the two parts from `split_ids`."""
+    if ids is None:
+        return _parse_json(rest)
+    unparsed: dict[str, Any] = {token_ids.FIELD: ids.decode("latin-1")}
+    if len(rest) > MAX_PARSED_BYTES and b'"echo":{' in rest:
+        unparsed["disaggregated_params"], rest = split_params(rest)
+    return _parse_json(rest) | unparsed
+
+
+def _schema_of(handoff: Handoff, chat: bool) -> type[ChatOptions | CompletionOptions]:
+    """A request whose prompt is in its handoff fields has only options beside them."""
+    if chat:
+        return ChatOptions if handoff.is_decode else ChatRequest
+    return CompletionOptions if handoff.is_decode or handoff.prompt_token_ids_b64 is not None else CompletionRequest
+
+
 class WorkerService:
     def __init__(self, engine: Engine, text: ModelText, names: list[str]) -> None:
         self._engine, self._text, self._model, self._names = engine, text, names[0], names
@@ -120,33 +137,19 @@ class WorkerService:
     def _parse_request(
         self, ids: bytes | None, rest: bytes, chat: bool, max_new_chars: int = sys.maxsize
     ) -> WorkerRequest:
-        if ids is not None and len(rest) > MAX_PARSED_BYTES and b'"echo":{' in rest:
-            params, rest = split_params(rest)
-            body = _parse_json(rest) | {"disaggregated_params": params}
-        else:
-            body = _parse_json(rest)
-        if ids is not None:
-            body[token_ids.FIELD] = ids.decode("latin-1")
+        body = _parse_body(ids, rest)
         handoff = validate(Handoff, body)
-        options: ChatOptions | CompletionOptions
-        is_decode = handoff.disaggregated_params[0].request_type == "generation_only"
-        if chat:
-            options = validate(ChatOptions, body) if is_decode else validate(ChatRequest, body)
-        elif is_decode or handoff.prompt_token_ids_b64 is not None:
-            options = validate(CompletionOptions, body)
-        else:
-            options = validate(CompletionRequest, body)
+        options = validate(_schema_of(handoff, chat), body)
         self._check_model(options.model)
         if isinstance(options, ChatRequest):
-            return WorkerRequest(options, handoff, self._prompts.chat(options, max_new_chars))
-        if isinstance(options, CompletionRequest):
+            prompts = self._prompts.chat(options, max_new_chars)
+        elif isinstance(options, CompletionRequest):
             prompts = self._prompts.completion(options, max_new_chars)
             # Freeing 64k ints takes a millisecond. Do it now rather than while the response is being sent.
             del body["prompt"], options.prompt
-            return WorkerRequest(options, handoff, prompts)
-        if not is_decode and handoff.prompt_token_ids_b64 is not None:
-            return WorkerRequest(options, handoff, self._prompts.from_base64(handoff.prompt_token_ids_b64, options))
-        return WorkerRequest(options, handoff, self._prompts.from_handoff(handoff, options))
+        else:
+            prompts = self._prompts.from_handoff(handoff, options)
+        return WorkerRequest(options, handoff, prompts)
 
     def _check_model(self, name: str | None) -> None:
         if name and name not in self._names:

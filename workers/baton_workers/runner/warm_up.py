@@ -33,13 +33,10 @@ class WarmUp:
     def compile_kernels(self, graph_tokens: int) -> None:
         """Compile the kernels and let torch's allocator reach its peak, so that no request waits for either.
 
-        Steps of up to `graph_tokens` tokens are skipped, because capturing their CUDA graphs compiled their kernels.
+        Capturing the CUDA graphs compiled the kernels of steps of up to `graph_tokens` tokens, so those need no run.
         """
         max_model_len, budget = self._capacity.max_model_len, self._capacity.max_num_batched_tokens
         largest = min(budget, max_model_len)
-        if budget <= graph_tokens:
-            self.run_chunk(0, 1)  # for the kernels outside the graphs
-            return
         if largest <= graph_tokens:  # Only a step of several prompts can be too large for a graph.
             prompts = min(ceil_div(budget, largest), self._capacity.max_num_seqs)
             self.run_chunk(0, min(largest, budget // prompts), prompts)
