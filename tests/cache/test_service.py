@@ -25,6 +25,7 @@ from baton_workers.cache.messages import (
     Advance,
     AwaitPreemptions,
     AwaitWeights,
+    BorrowLease,
     ClaimLease,
     Describe,
     EndPrefetch,
@@ -41,6 +42,7 @@ from baton_workers.cache.messages import (
     WeightsLoaded,
 )
 from baton_workers.cache.pools import Pool
+from baton_workers.cache.ticket import Ticket
 from baton_workers.cache.transfer import peer
 from baton_workers.cache.transfer import transport as transports
 from testkit.cluster import NIXL_BY_TCP, TIMEOUT_SECONDS, Cluster, wait_until
@@ -139,6 +141,25 @@ def test_a_lease_outlives_its_worker_and_is_claimed_once_without_a_copy(start):
     assert contains_the_prompt(second, second.call(ClaimLease(1, ticket, "prompt_hash")))
     assert second.call(ClaimLease(2, ticket, "prompt_hash")) is None
     assert second.call(GetInfo()).items() >= {"bytes_pulled": 0, "leases_refused": 2, "pages_in_use": 3}.items()
+
+
+@pytest.mark.parametrize("claimant", ["worker", "cache"])
+def test_a_busy_cache_grants_a_claim_that_it_reads_before_the_lease_is_made(start, claimant):
+    cache = start()
+    first, second = cache.join("prefill"), cache.join(claimant)
+    compute(first)
+    assert in_use(second) == 3
+    with mock.patch.object(first, "tell") as unsent:
+        ticket = first.lease(0, "request", "prompt_hash")
+    name = Ticket.verify(ticket, SECRET).lease
+    cache.process.send_signal(signal.SIGSTOP)
+    claim = second.ask(
+        ClaimLease(0, ticket, "prompt_hash") if claimant == "worker" else BorrowLease(0, name, "prompt_hash")
+    )
+    first.tell(*unsent.call_args.args)
+    cache.process.send_signal(signal.SIGCONT)
+    assert claim.result(TIMEOUT_SECONDS) and contains_the_prompt(second, claim.result())
+    assert second.call(GetInfo()).items() >= {"leases": 0, "leases_refused": 0}.items()
 
 
 def test_pages_come_back_when_a_workers_last_rank_has_gone(start):

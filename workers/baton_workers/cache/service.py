@@ -5,7 +5,8 @@ import contextvars
 import logging
 import os
 import secrets
-from collections.abc import Coroutine, Hashable, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import psutil
@@ -29,6 +30,7 @@ from baton_workers.cache.transfer.pull import Puller
 from baton_workers.cache.transfer.transport import read_pieces
 
 GIB = 2**30
+LATE_LEASE_SECONDS = 0.02  # how long a claim waits for a lease that does not exist
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +90,9 @@ class CacheService:
             case messages.EndPrefetch(request_id):
                 self._cancel(owner, ("prefetch", request_id))
                 return None
+            case messages.BorrowLease(seq_id, lease, prompt_hash):
+                lend = partial(self.manager.lend_lease, owner, seq_id, lease, prompt_hash)
+                return self._once_leased(owner, seq_id, lease, lend)
             case messages.BorrowBlocks(seq_id):
                 return self._start(owner, seq_id, self._await_blocks(owner, request))
             case messages.AwaitPreemptions():
@@ -171,14 +176,33 @@ class CacheService:
             raise CacheError(f"this worker's {difference}")
         return self.handle
 
-    def _claim(self, owner: str, claim: ClaimLease) -> ClaimedLease | asyncio.Task[ClaimedLease | None] | None:
+    def _claim(self, owner: str, claim: ClaimLease) -> object:
         ticket = Ticket.verify(claim.ticket, self._secret)
-        if ticket and ticket.address != self.handle.address:
+        if ticket is None:
+            self._leases_refused += 1
+            return None
+        if ticket.address != self.handle.address:
             return self._start(owner, claim.seq_id, self._pull(owner, claim, ticket), claim.log_id)
-        if ticket and (allocation := self.manager.claim_lease(owner, claim.seq_id, ticket.lease, claim.prompt_hash)):
+        return self._once_leased(owner, claim.seq_id, ticket.lease, partial(self._claim_here, owner, claim, ticket))
+
+    def _claim_here(self, owner: str, claim: ClaimLease, ticket: Ticket) -> ClaimedLease | None:
+        if allocation := self.manager.claim_lease(owner, claim.seq_id, ticket.lease, claim.prompt_hash):
             return ClaimedLease(allocation.pages, ticket.issued, allocation.request.priority_key)
         self._leases_refused += 1
         return None
+
+    def _once_leased(self, owner: str, seq_id: int, lease: str, claim: Callable[[], object]) -> object:
+        """Call `claim` now if the lease exists, and otherwise after the other connections have been read.
+
+        A prefill worker gives out a ticket without waiting for a reply to `MakeLease`. A busy cache may then find that
+        message and the claim both waiting, and read the claim first.
+        """
+
+        async def claim_later() -> object:
+            await asyncio.sleep(LATE_LEASE_SECONDS)
+            return claim()
+
+        return claim() if lease in self.manager.leases else self._start(owner, seq_id, claim_later())
 
     async def _pull(self, owner: str, claim: ClaimLease, ticket: Ticket) -> ClaimedLease | None:
         try:
@@ -235,8 +259,6 @@ def handle_paging_request(manager: PageManager, owner: str, request: messages.Ca
         case messages.ResetPrefixCache():
             for allocator in (*manager.store.allocators, *manager.store.host):
                 allocator.clear()
-        case messages.BorrowLease(seq_id, lease, prompt_hash):
-            return manager.lend_lease(owner, seq_id, lease, prompt_hash)
         case messages.Advance(seq_id, tokens, keys):
             manager.publish(owner, seq_id, keys)
             manager.trim(owner, seq_id, tokens)

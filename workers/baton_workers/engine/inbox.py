@@ -70,6 +70,7 @@ class Inbox:
 
     def _submit(self, submit: Submit) -> None:
         sequences = sequences_of(submit.first_seq_id, submit.expand_jobs(), time.time())
+        self._for_each(self._scheduler.register, sequences)  # The cache may preempt a sequence as soon as it has pages.
         claims: Claims = {}
         for sequence in sequences:
             job = sequence.job
@@ -77,7 +78,6 @@ class Inbox:
                 # Claim the lease on arrival, so that it cannot expire while the sequence is queued.
                 claim = ClaimLease(sequence.seq_id, job.lease, sequence.prompt_hash, submit.log_id)
                 claims[sequence] = self._cache.ask(claim)
-        self._for_each(self._scheduler.register, sequences)
         if any(job.grammar for job in submit.jobs):
             self._grammar_threads.submit(self._compile_grammars, sequences, claims)
         else:
