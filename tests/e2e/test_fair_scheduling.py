@@ -180,20 +180,20 @@ def test_priority_orders_the_decode_queue(router, threads):
         assert [futures[future] for future in as_completed(futures) if future.result()] == [-3, 0, 3]
 
 
-def test_an_unread_stream_pauses_frees_its_pages_and_resumes_when_read(router):
+def test_an_unread_stream_is_suspended_frees_its_pages_and_resumes_when_read(router):
     choices, length = 32, 160
     body = request(5, n=choices, max_tokens=length)
     expected, before = tokens_of(reference_response(router.decode, body | {"n": 1})), tokens_generated(router.decode)
 
-    def is_paused():
+    def is_suspended():
         decode = worker_info(router.decode)
         return tokens_generated(router.decode) > before and not decode["running"] + decode["cache"]["pages_in_use"]
 
     with abandoned(router, **body, stream=True) as connection:
-        wait_until(is_paused, "decode to stop")
+        wait_until(is_suspended, "decode to stop")
         assert worker_info(router.decode)["waiting"], "the request finished instead of pausing"
         assert len(tokens_of(non_streaming(router, **request(20)))) == 12
-        wait_until(is_paused, "decode to stop again, if the socket buffers have grown")
+        wait_until(is_suspended, "decode to stop again, if the socket buffers have grown")
         assert worker_info(router.decode)["waiting"], "the request finished while it was unread"
         events = list(read_events(line.decode().rstrip("\n") for line in connection.getresponse()))
     assert [tokens_of(events, index) for index in range(choices)] == [expected] * choices

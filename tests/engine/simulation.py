@@ -279,8 +279,8 @@ class SimClient:
         self.worker.scheduler.end_leases(self.jobs[0].request_id)
         self.leases, self.unfinished, self.aborted = {}, set(), True
 
-    def pause(self):
-        self.worker.scheduler.pause(self.sequences[0].seq_id)
+    def suspend(self):
+        self.worker.scheduler.suspend(self.sequences[0].seq_id)
 
     def resume(self):
         self.worker.scheduler.resume(self.sequences[0].seq_id)

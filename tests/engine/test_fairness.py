@@ -11,7 +11,7 @@ from msgspec import msgpack
 from baton_workers.cache.keys import BlockHasher
 from baton_workers.cache.messages import ClaimedLease, RequestTag
 from baton_workers.cache.paging.allocator import Allocator
-from baton_workers.engine.scheduler import PAUSE_SECONDS
+from baton_workers.engine.scheduler import SUSPEND_SECONDS
 from baton_workers.engine.sequence import PRIORITY_SECONDS, priority_offset, sequences_of
 from tests.engine.simulation import (
     PLAIN_POOLS,
@@ -311,14 +311,14 @@ def test_waiting_makes_up_for_any_priority(ours, theirs):
 
 
 @pytest.mark.parametrize("pools", [PLAIN_POOLS, WINDOWED_POOLS])
-def test_a_paused_request_computes_nothing_releases_its_pages_and_resumes_later(pools):
+def test_a_suspended_request_computes_nothing_releases_its_pages_and_resumes_later(pools):
     cluster = SimCluster(disaggregated=True, slots=8, pools=pools)
     client = cluster.send(*[fresh(100, 90)] * 12)
     cluster.step(50)
-    client.pause()
+    client.suspend()
     cluster.step(1)
     computed = cluster.tokens_computed
-    cluster.step(round(PAUSE_SECONDS / STEP_SECONDS) + 1)
+    cluster.step(round(SUSPEND_SECONDS / STEP_SECONDS) + 1)
     decode = cluster.workers[1].scheduler
     assert (cluster.tokens_computed, cluster.device.pages_in_use) == (computed, 0)
     assert (decode.take_update().running, decode.has_work) == (0, False)
@@ -327,11 +327,11 @@ def test_a_paused_request_computes_nothing_releases_its_pages_and_resumes_later(
     assert client.is_right
 
 
-def test_a_short_pause_costs_nothing():
+def test_a_short_suspension_costs_nothing():
     cluster = SimCluster()
     client = cluster.send(fresh(100, 200))
     cluster.step(10)
-    client.pause()
+    client.suspend()
     cluster.step(10)
     client.resume()
     cluster.finish()

@@ -30,7 +30,7 @@ def disturb(request, rng):
             request.worker.scheduler.abort(rng.choice(request.sequences).seq_id)
         request.hand_off()
     elif roll < 0.005:
-        request.pause()
+        request.suspend()
     elif roll < 0.1:
         request.resume()
 
@@ -43,7 +43,7 @@ def test_any_interleaving_in_a_tight_cache_gives_the_right_tokens_and_leaks_noth
     pools, query_len, seed, monkeypatch
 ):
     """Time stands still, so no deadlock is broken by a deadline."""
-    monkeypatch.setattr(scheduler, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "SUSPEND_SECONDS", 0)
     rng = random.Random(seed)
     device = SimDevice(rng.choice([6, 9, 14]), pools, host_pages=30 * (seed % 2))
     workers = [SimWorker(name, device, rng.choice([3, 50, 200]), rng.randint(1, 5), query_len) for name in "pqde"]

@@ -1,9 +1,9 @@
 """Programmatic dependent launch (PDL), and the L2 prefetches that it makes possible.
 
 With PDL a kernel starts while its predecessor still runs. A kernel that is launched with `launch_pdl=True` must call
-`wait_and_launch_dependents` before it writes anything, and before it reads what its predecessor wrote. Until then it
-may read weights, the step's positions and block tables, and the output of any kernel before the predecessor, because
-the predecessor released this kernel only after its own wait. `launch_dependents_early` is the one exception.
+`wait_and_launch_dependents` or `wait` before it writes anything, and before it reads what its predecessor wrote. Until
+then it may read weights, and the step's positions and block tables. It may also read the outputs of the kernels before
+the predecessor, which has waited for them, unless the predecessor called `launch_dependents_early`.
 """
 
 from functools import cache
@@ -37,8 +37,8 @@ def wait_and_launch_dependents() -> None:
 def launch_dependents_early() -> None:
     """Let the next kernel start before this one's wait. That gives the GEMM after a short kernel time to load weights.
 
-    This kernel must still wait. Before its own wait, the next one may read only what was complete at the latest
-    `wait_and_launch_dependents` of a kernel that did not call this.
+    This kernel must still wait. Let K be the latest earlier kernel that did not call this function. Before its own
+    wait, the next kernel may read only the outputs of the kernels before K.
     """
     if cuda_capability_geq(MIN_CAPABILITY):
         gdc_launch_dependents()
@@ -48,8 +48,8 @@ def launch_dependents_early() -> None:
 def wait() -> None:
     """Wait for the previous kernel to finish, but let the next one start only when this one ends.
 
-    Use this before attention. CTAs that start early are placed wherever there is room, and attention, which has about
-    one long CTA per SM, loses more when two share an SM than it gains from an early start.
+    The kernel that precedes attention calls this. CTAs that start early are placed wherever there is room. Attention
+    has about one long CTA per SM, and loses more when two share an SM than it gains from an early start.
     """
     if cuda_capability_geq(MIN_CAPABILITY):
         gdc_wait()

@@ -136,7 +136,7 @@ class SplitKGemm:
         """The number of splits that fills the GPU. An `aux` GEMM of one tile is too small to count."""
         tiles = _count_tiles(m, weight)
         if aux and len(aux.values) > BLOCK_N:
-            tiles += _count_tiles(m, aux) * aux.values.itemsize  # It is split that many times as often.
+            tiles += _count_tiles(m, aux) * aux.values.itemsize  # It gets `itemsize` times as many K splits.
         return plan_splits(weight, CTAS_PER_SM * self._num_sms // tiles).splits
 
     def __call__(

@@ -17,11 +17,11 @@ from baton_workers.api import metrics
 from baton_workers.cache.client import CacheClient
 from baton_workers.cache.messages import EndPrefetch, GetInfo, MatchPrefix, Prefetch, RenewLeases, ResetPrefixCache
 from baton_workers.engine.interface import DrainState, EngineLoad, Job, Output
-from baton_workers.engine.messages import Abort, Command, EndLeases, Pause, Resume, SetDrainState, Submit, Update
+from baton_workers.engine.messages import Abort, Command, EndLeases, Resume, SetDrainState, Submit, Suspend, Update
 from baton_workers.parallel.ranks import Ready
 
 RENEW_SECONDS = 0.25
-MAX_UNREAD_OUTPUTS = 1024  # per request; at this many, its sequences pause until the client catches up
+MAX_UNREAD_OUTPUTS = 1024  # per request; at this many, its sequences are suspended until the client catches up
 
 
 class Submission:
@@ -33,12 +33,12 @@ class Submission:
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
         self._unfinished = set(range(len(jobs)))
-        self._paused = False
+        self._suspended = False
         self.handoff_request_ids = {job.request_id for job in jobs if job.hand_off}
 
     async def outputs(self) -> list[Output]:
-        if self._paused:
-            self._paused = False
+        if self._suspended:
+            self._suspended = False
             self._engine.send(Resume(self._first_seq_id))
         while self._unfinished and not self._outputs:
             self._changed.clear()
@@ -61,9 +61,9 @@ class Submission:
     def receive(self, output: Output) -> None:
         self._outputs.append(output)
         self._changed.set()
-        if len(self._outputs) >= MAX_UNREAD_OUTPUTS and not self._paused:
-            self._paused = True
-            self._engine.send(Pause(self._first_seq_id))
+        if len(self._outputs) >= MAX_UNREAD_OUTPUTS and not self._suspended:
+            self._suspended = True
+            self._engine.send(Suspend(self._first_seq_id))
         if output.finish:
             self._mark_finished(output.choice)
 

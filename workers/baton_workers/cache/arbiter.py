@@ -23,7 +23,7 @@ class _LockRequest:
 class GpuArbiter:
     """A first-come, first-served lock, which is taken away from a worker that overruns its time slice by too long.
 
-    The lock protects speed and not memory, so a worker that was only slow may safely finish what it has launched.
+    The lock is for performance and not correctness, so a worker that was only slow may finish what it has launched.
     """
 
     def __init__(self) -> None:

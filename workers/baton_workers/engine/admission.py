@@ -27,7 +27,7 @@ class SequenceAdmitter:
             self._kv_cache.start_from_lease(sequence, claimed)
             sequence.group.inherit_priority_key(claimed.priority_key)
             self._slots.enqueue(sequence, SequenceStatus.CLAIMED, sequence.num_tokens - sequence.num_computed_tokens)
-            if sequence.preemption_requested or sequence.group.paused:
+            if sequence.preemption_requested or sequence.group.suspended:
                 self.preempt(sequence)
         elif sequence.repeats_prompt:  # It will find all but the prompt's last block in the prefix cache.
             last_block_len = (len(job.prompt) - 1) % self._kv_cache.block_tokens + 1
@@ -54,7 +54,7 @@ class SequenceAdmitter:
         return [
             group
             for group in self._slots.queued_groups
-            if (group.claimed or group.waiting[0].num_tokens < limit) and not group.paused
+            if (group.claimed or group.waiting[0].num_tokens < limit) and not group.suspended
         ]
 
     def admit_next(self, group: SequenceGroup, *, fcfs: bool) -> Sequence | None:
@@ -85,7 +85,7 @@ class SequenceAdmitter:
         """
         self._outbox.update.preemptions += 1
         self._slots.preempt(sequence)
-        if sequence.group.running:  # Otherwise the group would take back what it has just given up.
+        if sequence.group.running:  # Otherwise the group would be readmitted first, and regain the slot or pages.
             sequence.group.move_to_back(self._clock())
         if not sequence.steps_in_flight:
             self.requeue(sequence)

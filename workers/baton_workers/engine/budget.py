@@ -60,7 +60,7 @@ class TokenBudget:
         """Return the running sequences that can decode, and record those that are still in prefill."""
         decodes = []
         for sequence in self._slots.running:
-            if sequence.group.paused or sequence.is_loading:
+            if sequence.group.suspended or sequence.is_loading:
                 continue
             if not sequence.is_decoding:
                 self._prefills[sequence.group].append(sequence)

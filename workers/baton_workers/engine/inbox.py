@@ -14,7 +14,7 @@ from baton_protocol.errors import ApiError
 from baton_workers.cache.client import CacheClient
 from baton_workers.cache.messages import AwaitPreemptions, ClaimedLease, ClaimLease
 from baton_workers.engine.interface import Constraint, DrainState, GrammarSpec
-from baton_workers.engine.messages import Abort, Command, EndLeases, Pause, Resume, SetDrainState, Submit
+from baton_workers.engine.messages import Abort, Command, EndLeases, Resume, SetDrainState, Submit, Suspend
 from baton_workers.engine.scheduler import Scheduler
 from baton_workers.engine.sequence import Sequence, sequences_of
 
@@ -44,8 +44,8 @@ class Inbox:
                 self._calls.put(partial(self._scheduler.abort, seq_id))
             case EndLeases(request_id):
                 self._calls.put(partial(self._scheduler.end_leases, request_id))
-            case Pause(group_id):
-                self._calls.put(partial(self._scheduler.pause, group_id))
+            case Suspend(group_id):
+                self._calls.put(partial(self._scheduler.suspend, group_id))
             case Resume(group_id):
                 self._calls.put(partial(self._scheduler.resume, group_id))
             case SetDrainState(drain_state):

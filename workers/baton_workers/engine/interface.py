@@ -118,7 +118,7 @@ class Output(NamedTuple):
 
 
 class OutputStream(Protocol):
-    """The outputs of one request's jobs. The jobs pause while outputs go unread, so a slow client delays no other."""
+    """The outputs of a request, which is suspended while they go unread, so a slow client delays no other."""
 
     async def outputs(self) -> list[Output]:
         """Wait for the outputs not yet read. Empty once every job has ended. Raises `ApiError` if a job failed."""

@@ -31,7 +31,7 @@ class EngineLoop:
         self._inbox, self._scheduler, self._runner, self._send = inbox, scheduler, runner, send
         self._sync_dp_ranks, self._slicer = sync_dp_ranks, slicer
         self._previous: tuple[Step, PendingResults] | None = None
-        self._unfinished: Step | None = None  # a prefill step that is paused between two layers
+        self._paused: Step | None = None  # a prefill step that is paused between two layers
         self._idle = False
         self._drain_state = DrainState.SERVING
         self._sent_running, self._sent_at = 0, 0.0
@@ -47,9 +47,9 @@ class EngineLoop:
         Only the sampling of step N + 1 comes afterwards, because its grammar masks depend on the tokens of step N.
         """
         self._inbox.deliver(self._wait_seconds())
-        step = self._sync(self._scheduler.plan(self._unfinished))
-        self._idle = not (step or self._unfinished or self._previous)
-        if self._slicer and (step or self._unfinished):
+        step = self._sync(self._scheduler.plan(self._paused))
+        self._idle = not (step or self._paused or self._previous)
+        if self._slicer and (step or self._paused):
             self._run_time_sliced(self._slicer, step)
         elif step:
             self._run(step)
@@ -80,10 +80,10 @@ class EngineLoop:
         if prefill:
             prefill.plan.pausable = True
             self._runner.launch(prefill.plan)
-            self._unfinished = prefill
-        if self._unfinished and slicer.run_slice(self._runner.run_layer, self._complete_previous, step is not None):
-            self._sample(self._unfinished)
-            self._unfinished = None
+            self._paused = prefill
+        if self._paused and slicer.run_slice(self._runner.run_layer, self._complete_previous, step is not None):
+            self._sample(self._paused)
+            self._paused = None
 
     def _split(self, step: Step) -> tuple[Step | None, Step | None]:
         """Give the decoding sequences a step of their own, so that they need not wait for the prefill's last layer."""

@@ -40,7 +40,7 @@ class EndLeases(Struct, tag=True):
     request_id: str
 
 
-class Pause(Struct, tag=True):
+class Suspend(Struct, tag=True):
     """Stop scheduling a request, because its client is not reading its outputs."""
 
     group_id: int
@@ -56,7 +56,7 @@ class SetDrainState(Struct, tag=True):
     drain_state: DrainState
 
 
-Command = Submit | Abort | EndLeases | Pause | Resume | SetDrainState
+Command = Submit | Abort | EndLeases | Suspend | Resume | SetDrainState
 
 
 class Failure(Struct):

@@ -19,7 +19,7 @@ from baton_workers.engine.sequence import Sequence, SequenceGroup, SequenceStatu
 from baton_workers.engine.slots import SlotTable
 from baton_workers.engine.step import GrammarMasks, SequenceResult, StepPlan
 
-PAUSE_SECONDS = 0.5  # how long a paused request keeps its slots and pages, in case its client is only slow
+SUSPEND_SECONDS = 0.5  # how long a suspended request keeps its slots and pages, in case its client is only slow
 
 
 class Step(NamedTuple):
@@ -58,11 +58,11 @@ class Scheduler:
         self._admitter = SequenceAdmitter(kv_cache, self._slots, self._outbox, clock)
         self._sequences: dict[int, Sequence] = {}  # the unfinished sequences, by id
         self._groups: dict[int, SequenceGroup] = {}  # their groups, by id
-        self._pause_deadlines: dict[SequenceGroup, float] = {}  # when each paused group is preempted
+        self._suspend_deadlines: dict[SequenceGroup, float] = {}  # when each suspended group is preempted
 
     @property
     def has_work(self) -> bool:
-        return any(not group.paused for group in self._groups.values())
+        return any(not group.suspended for group in self._groups.values())
 
     def register(self, sequence: Sequence) -> None:
         """Track a sequence that is still being prepared, so that it can be aborted. `add` queues it afterwards."""
@@ -74,15 +74,15 @@ class Scheduler:
         if sequence.status is not SequenceStatus.FINISHED:
             self._admitter.enqueue(sequence, claimed)
 
-    def pause(self, group_id: int) -> None:
+    def suspend(self, group_id: int) -> None:
         if group := self._groups.get(group_id):
-            group.paused = True
-            self._pause_deadlines[group] = self._clock() + PAUSE_SECONDS
+            group.suspended = True
+            self._suspend_deadlines[group] = self._clock() + SUSPEND_SECONDS
 
     def resume(self, group_id: int) -> None:
         if group := self._groups.get(group_id):
-            group.paused = False
-            self._pause_deadlines.pop(group, None)
+            group.suspended = False
+            self._suspend_deadlines.pop(group, None)
 
     def preempt(self, seq_id: int) -> None:
         """The cache needs this sequence's pages for a more urgent one, which may belong to another worker."""
@@ -110,20 +110,20 @@ class Scheduler:
     def take_update(self) -> Update:
         return self._outbox.take(running=len(self._slots.running))
 
-    def plan(self, unfinished: Step | None = None) -> Step | None:
+    def plan(self, paused: Step | None = None) -> Step | None:
         """Returns None if nothing can run until a step completes, pages are freed or a job arrives.
 
-        Between the layers of an `unfinished` prefill step, only other sequences run, and they only decode. None is
-        admitted, because it might get the slot of an aborted sequence that the remaining layers still use.
+        Between the layers of a `paused` prefill step, only other sequences run, and they only decode. No sequence
+        is admitted, because it might get the slot of an aborted sequence that the remaining layers still use.
         """
         now = self._clock()
-        self._preempt_paused(now)
-        in_prefill = {item.sequence for item in unfinished.scheduled} if unfinished else set()
+        self._preempt_suspended(now)
+        in_prefill = {item.sequence for item in paused.scheduled} if paused else set()
         num_decoding = sum(sequence.is_decoding and sequence not in in_prefill for sequence in self._slots.running)
         # Draft tokens may fill only half of the budget, so that they do not starve prefill.
         query_len, num_drafts = self._draft_controller.select(num_decoding, self._token_budget // 2)
         budget, tokens = TokenBudget(self._slots, self._admitter, query_len, now), self._token_budget
-        scheduled = budget.schedule_decodes(tokens, excluded=in_prefill) if unfinished else budget.schedule(tokens)
+        scheduled = budget.schedule_decodes(tokens, excluded=in_prefill) if paused else budget.schedule(tokens)
         max_query_len = self._draft_controller.max_query_len(query_len)
         if max_query_len > query_len:  # Each sequence needs pages and masks for that many tokens.
             scheduled = [item._replace(num_tokens=max_query_len) if item.is_decode else item for item in scheduled]
@@ -163,9 +163,9 @@ class Scheduler:
             if sequence.status is SequenceStatus.PREEMPTED and not sequence.steps_in_flight:
                 self._admitter.requeue(sequence)
 
-    def _preempt_paused(self, now: float) -> None:
-        for group in [group for group, deadline in self._pause_deadlines.items() if deadline <= now]:
-            del self._pause_deadlines[group]
+    def _preempt_suspended(self, now: float) -> None:
+        for group in [group for group, deadline in self._suspend_deadlines.items() if deadline <= now]:
+            del self._suspend_deadlines[group]
             for sequence in group.waiting:
                 self._kv_cache.release(sequence)  # It has no pages, but it may be in the cache's wait queue.
             for sequence in [*group.claimed, *reversed(group.running)]:

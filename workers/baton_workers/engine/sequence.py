@@ -260,7 +260,7 @@ class SequenceGroup:
 
         # `Scheduler` maintains these.
         self.num_unfinished = 0
-        self.paused = False  # Its client is not reading its outputs.
+        self.suspended = False  # Its client is not reading its outputs.
         self.has_leases = False  # Some of its sequences have been handed off with a lease.
 
         # `SlotTable` maintains these.

@@ -82,7 +82,7 @@ class TimeSlicer:
         self._allowed_seconds: float | None = None  # the time slice that waiting workers allow, if there are any
         self._decode_time = StepTime()
         self._layer_seconds = 0.0  # of the latest layer that has been timed
-        self._used_seconds = 0.0  # by a time slice, if that was the last thing to run
+        self._used_seconds = 0.0  # the duration of the latest time slice, or 0 once a whole step has run
         self._untimed_steps = 0
         # Each timer is read only once later work has been launched, so that the device stays busy.
         self._decode_timer: Timer | None = None
@@ -133,7 +133,7 @@ class TimeSlicer:
         if self._allowed_seconds is not None:
             budget = min(self._allowed_seconds, own) if is_decoding else self._allowed_seconds
         finished = self._launch_layer(run_layer, meanwhile)
-        used = 0.0  # by the layers of this slice before the one in flight
+        used = 0.0  # the seconds of this slice so far, without the layer in flight
         while not finished and not any(self._max_over_ranks(used + 2 * self._layer_seconds >= budget)):
             finished = self._launch_layer(run_layer)
             used += self._layer_seconds

@@ -38,7 +38,7 @@ class CudaGraphRunner(Generic[T]):
 
     `vectors` is an int32 host array [vectors, batch size], and `tensors` are on the device with the batch as their
     first dimension. A replay pads each vector with its value in `padding`. The tensors' padding is arbitrary.
-    A `patch` is an int32 device tensor that replaces the first columns of the last vectors.
+    A `patch` is an int32 device tensor [r, c] that overwrites `vectors[-r:, :c]`, for inputs that only the GPU knows.
     """
 
     def __init__(self, function: Callable[..., T], padding: Sequence[int], device: torch.device) -> None:

@@ -37,8 +37,8 @@ class ModelOutput(NamedTuple):
 class SamplerOutput(NamedTuple):
     tokens: torch.Tensor  # int32 [samples]
     accepted: torch.Tensor  # the same, with NO_TOKEN for those that follow a rejected draft
-    logits: torch.Tensor  # float32 [samples, vocabulary], before penalties, biases and masks
-    sampling: SamplingBatch | None  # For processed logprobs. If it is set, `logits` come after those three instead.
+    logits: torch.Tensor  # float32 [samples, vocabulary], raw unless `sampling` is set
+    sampling: SamplingBatch | None  # Set for processed logprobs. `logits` then include penalties, biases and masks.
 
 
 class ModelRunner:
@@ -87,7 +87,7 @@ class ModelRunner:
         self.backends["decode_step"] = f"CUDA graphs for batches of {batch_sizes}"
 
     def launch(self, plan: StepPlan) -> None:
-        """A CPU computes synchronously, so it defers the work to `sample` and lets the last step's results go first."""
+        """On a CPU the forward pass blocks, so it waits for `sample`, after the previous step's results are sent."""
         if plan.pausable:
             self._layers = self._launch_by_layer(plan)
             return
@@ -158,8 +158,8 @@ class ModelRunner:
     def _launch_by_layer(self, plan: StepPlan) -> Iterator[bool]:
         """Yields False after each layer but the last.
 
-        Its activations are outside the memory of the decode graphs, which other steps overwrite. No layer leaves
-        anything in the workspace, and the step's slots and scratch pages are its own.
+        Decode steps can safely run between the layers. Their graphs use another memory pool, their sequences have other
+        slots and scratch pages, and the workspace holds nothing from one layer to the next.
         """
         inputs, dp, metadata = self._prepare(plan)
         has_graph = not dp.skips_layers and self._layer_graphs.can_replay(inputs.vectors, dp.tokens)

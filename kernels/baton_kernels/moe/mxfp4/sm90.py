@@ -93,7 +93,7 @@ def _producer(
 
 @gluon.jit
 def _start_wgmmas(pipeline: Pipeline, stage: gl.tensor, acc: gl.tensor, FIRST_ROW: gl.constexpr) -> gl.base_value:
-    """Dequantize 64 weight rows of a K block, and multiply. Two groups together span a swizzled row of `x`."""
+    """Dequantize 64 weight rows of a K block. Each WGMMA takes two scale groups: a 128-byte swizzle row of `x`."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
     groups = dequantize(
         pipeline.units.index(stage).slice(FIRST_ROW, WGMMA_ROWS).load(OPERAND),

@@ -1,7 +1,7 @@
 """The grouped GEMM for mxfp4 experts with few tokens each, where dequantizing takes about as long as loading.
 
 A tile has 8 pairs, the width of one `mma.sync`. To save instructions, nothing passes through shared memory: each thread
-loads 16 bytes of a weight row straight into its operand registers, PREFETCH_DEPTH K blocks ahead. The L2_DEPTH blocks
+loads 16 bytes of a weight row straight into its operand registers, REGISTER_DEPTH K blocks ahead. The L2_DEPTH blocks
 after those are prefetched into L2.
 """
 
@@ -74,9 +74,9 @@ def mxfp4_gemm_small_m(
     x: gl.tensor, units: gl.tensor, scales: gl.tensor, out: gl.tensor, counts: gl.tensor, pairs_by_expert: gl.tensor,
     tiles: gl.tensor, tokens: gl.tensor, pairs_per_token: gl.tensor, swiglu_limit: gl.tensor, GATED: gl.constexpr,
     N: gl.constexpr, K_BLOCKS: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, TILES_PER_CTA: gl.constexpr,
-    PREFETCH_DEPTH: gl.constexpr, L2_DEPTH: gl.constexpr, K_WIDTH: gl.constexpr,
+    REGISTER_DEPTH: gl.constexpr, L2_DEPTH: gl.constexpr, K_WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The arguments up to TILES_PER_CTA are those of `gemm._mxfp4_gemm`. PREFETCH_DEPTH must divide K_BLOCKS."""
+    """The arguments up to TILES_PER_CTA are those of `gemm._mxfp4_gemm`. REGISTER_DEPTH must divide K_BLOCKS."""
     RESULT: gl.constexpr = _result_layout(gl.num_warps())
     INPUT: gl.constexpr = gl.DotOperandLayout(1, RESULT, K_WIDTH)
     if GATED:
@@ -93,9 +93,9 @@ def mxfp4_gemm_small_m(
     start = expert.to(gl.int64) * (K_BLOCKS * N) + first
     units, scales = units + start * GROUP, scales + start
     weights: gl.tuple = ()
-    for ahead in gl.static_range(PREFETCH_DEPTH):
+    for ahead in gl.static_range(REGISTER_DEPTH):
         weights += (_load_weights(units, scales, ahead, N, K_BLOCKS, BLOCK_N, K_WIDTH),)
-    for ahead in gl.static_range(PREFETCH_DEPTH, PREFETCH_DEPTH + L2_DEPTH):
+    for ahead in gl.static_range(REGISTER_DEPTH, REGISTER_DEPTH + L2_DEPTH):
         _prefetch_weights(units, scales, ahead, N, K_BLOCKS, BLOCK_N, TILES_PER_CTA)
     if not GATED:
         pdl.wait_and_launch_dependents()
@@ -107,16 +107,16 @@ def mxfp4_gemm_small_m(
     column = first + gl.arange(0, BLOCK_N, gl.SliceLayout(1, RESULT))
     for n_tile in range(TILES_PER_CTA):
         acc = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, RESULT)
-        for k_block in range(0, K_BLOCKS, PREFETCH_DEPTH):
+        for k_block in range(0, K_BLOCKS, REGISTER_DEPTH):
             next_weights: gl.tuple = ()
-            for ahead in gl.static_range(PREFETCH_DEPTH if L2_DEPTH else 0):
-                later = n_tile * K_BLOCKS + k_block + ahead + PREFETCH_DEPTH + L2_DEPTH
+            for ahead in gl.static_range(REGISTER_DEPTH if L2_DEPTH else 0):
+                later = n_tile * K_BLOCKS + k_block + ahead + REGISTER_DEPTH + L2_DEPTH
                 _prefetch_weights(units, scales, later, N, K_BLOCKS, BLOCK_N, TILES_PER_CTA)
-            for ahead in gl.static_range(PREFETCH_DEPTH):
+            for ahead in gl.static_range(REGISTER_DEPTH):
                 next_inputs = _load_inputs(x + (k_block + ahead + 1) % K_BLOCKS * (GROUPS * GROUP))
                 groups = dequantize(*weights[ahead])
                 iteration = gl.minimum(
-                    n_tile * K_BLOCKS + k_block + ahead + PREFETCH_DEPTH, TILES_PER_CTA * K_BLOCKS - 1
+                    n_tile * K_BLOCKS + k_block + ahead + REGISTER_DEPTH, TILES_PER_CTA * K_BLOCKS - 1
                 )
                 next_weights += (_load_weights(units, scales, iteration, N, K_BLOCKS, BLOCK_N, K_WIDTH),)
                 for group in gl.static_range(GROUPS):

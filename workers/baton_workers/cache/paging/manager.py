@@ -352,8 +352,8 @@ class PageManager:
     def _preempt_least_urgent(self, requester: AllocationId) -> bool:
         """Preempt the sequence with the highest priority key, which may be `requester`. True if pages were freed.
 
-        Only a lease is freed at once, since a worker has to be asked. If a copy is still writing to the victim's
-        pages, the requester waits for the copy to end, and no more urgent sequence is preempted instead.
+        A lease is freed at once, but a running sequence's worker has to be asked. If the victim's pages are still
+        loading, the requester waits for the load to end, and no other victim is picked.
         """
         if self.preemptions.any_pending or requester in self.preemptions or self.loads.has_ownerless_load:
             return False

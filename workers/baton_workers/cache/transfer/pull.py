@@ -82,7 +82,7 @@ class Puller:
         return peer
 
     async def _start_copy_when_admitted(self, peer: Peer, seq_id: int, remote: Allocation) -> PendingLoad:
-        """Wait for pages with no deadline. The source's pages stay pinned, which puts backpressure on prefill."""
+        """Wait for pages while any may be freed. The source's pages stay pinned, as backpressure on prefill."""
         if not self._waiting:
             self._last_progress = time.monotonic()
         waiting = self._waiting[seq_id] = WaitingPull(peer, remote, asyncio.get_running_loop().create_future())
