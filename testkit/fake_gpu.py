@@ -156,7 +156,7 @@ def run_steps(family: Family, settings: WorkerSettings, graphs: bool) -> dict[st
         runner.sample(GrammarMasks({}))
 
     if any(pool.skip_distance for pool in pools):
-        prefill.chunks[0].first_needed = capacity.max_model_len - 128
+        prefill.chunks[0].needed_windows = ((capacity.max_model_len - 128, capacity.max_model_len),)
     prefill.pausable = True
     runner.launch(prefill)
     while not runner.run_layer():

@@ -38,7 +38,7 @@ class Batch:
     max_context: int  # an upper bound on every token's context length
     spans: tuple[Span, ...] = ()
     dp_tokens: int = 0  # the largest token count of any DP rank in this step, if it exceeds this rank's
-    # If given, each token's distance before the first position whose KV its sequence needs in every layer. A model may
+    # If given, each token's distance before the next window whose KV its sequence needs in every layer. A model may
     # skip the layers in which a token cannot affect that KV. Such a batch cannot be captured in a graph.
     distances: np.ndarray | None = None
     draft_blocks: DraftBlocks | None = None  # Only attention over a sliding window alone supports them.

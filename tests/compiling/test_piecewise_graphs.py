@@ -39,8 +39,8 @@ def captured(config):
         yield runner, len(family.layers), replayed, launched
 
 
-def prefill(tokens, first_needed=0, pausable=False):
-    chunk = Chunk(0, 0, np.zeros(tokens, np.int32), True, 0, NO_TOKENS, first_needed)
+def prefill(tokens, needed_windows=(), pausable=False):
+    chunk = Chunk(0, 0, np.zeros(tokens, np.int32), True, 0, NO_TOKENS, needed_windows)
     return StepPlan([], [], [], [chunk], tokens, pausable=pausable)
 
 
@@ -61,7 +61,7 @@ def test_a_step_runs_eagerly_only_if_it_is_too_large_for_the_familys_graphs_or_s
             (prefill(129), layers),
             (prefill(largest), layers),
             *([(prefill(largest + 1), 0)] if config is not V4 else []),
-            *([(prefill(1500, first_needed=1400), 0)] if config is V41 else []),
+            *([(prefill(1500, needed_windows=((1400, 1500),)), 0)] if config is V41 else []),
         ]:
             replayed.clear()
             launched.clear()

@@ -69,6 +69,14 @@ def test_a_system_prompt_hits_from_its_second_use_and_a_next_turn_at_once(served
     served.wait_idle()
 
 
+def test_a_system_prompt_hits_after_one_chunk_has_skipped_the_tokens_between_it_and_the_end(folder):
+    system = [TURN, *prompt(140, seed=1), TURN]
+    first, other = ([*system, *prompt(520, seed), TURN, 5, 6] for seed in (1, 2))
+    with Cluster() as cluster:
+        served = cluster.serve(folder, *EXACT[:-1], 1024, "--colocated", 1, "--num-pages", 16)
+        assert [cached_tokens(served, folder, ids) for ids in (first, other)] == [0, 128]
+
+
 def test_a_prefix_that_was_skipped_is_no_hit_until_a_prompt_has_branched_there(served, folder):
     prompts = [prompt(300, seed=3) + prompt(350, seed) for seed in range(3)]
     assert [cached_tokens(served, folder, ids) for ids in prompts] == [0, 0, 256]

@@ -8,9 +8,12 @@ import pytest
 import torch
 
 from baton_kernels.ordered_sum.reference import ordered_sum
+from baton_workers.engine.sequence import NO_TOKENS
+from baton_workers.engine.step import Chunk, StepPlan
 from baton_workers.models.decoder import DecoderLayer
 from baton_workers.models.families import family_of
 from baton_workers.parallel.groups import Groups
+from baton_workers.runner.inputs import needed_distances, prepare_inputs
 from testkit.configs import v41_flash_config
 from tests.models.harness import Harness, random_tokens
 from tests.models.ranks import on_ranks
@@ -73,6 +76,21 @@ def test_each_upper_layer_runs_on_one_window_fewer(folder):
         prefill(Harness(folder), [PROMPT], FIRST_NEEDED)
     tokens = [len(call.args[1].values) - 1 for call in run.call_args_list]  # without the decode token
     assert tokens == [PROMPT] * 4 + [1 + windows * LOOKBACK for windows in (4, 3, 2, 1, 0)]
+
+
+@torch.inference_mode()
+def test_the_tokens_between_two_windows_of_one_chunk_skip_and_both_windows_are_exact(folder, expected):
+    harness, checkpoint = Harness(folder), 64
+    windows = (checkpoint - LOOKBACK, checkpoint), (FIRST_NEEDED, PROMPT - 1)
+    plan = StepPlan([], [], [], [Chunk(0, 0, np.array(TOKENS[:PROMPT]), True, 0, NO_TOKENS, windows)], PROMPT)
+    tokens, batch = harness.schedule(prefill=[(0, TOKENS[:PROMPT])])
+    batch = replace(batch, distances=needed_distances(plan, prepare_inputs(plan, (0, 0, -1))))
+    with mock.patch.object(DecoderLayer, "__call__", autospec=True, side_effect=DecoderLayer.__call__) as run:
+        hidden = harness.model.forward(tokens, batch, harness.cache)
+    assert [len(call.args[1].values) for call in run.call_args_list[-3:]] == [1 + 4 * LOOKBACK, 1 + 2 * LOOKBACK, 1]
+    assert torch.equal(harness.model.logits(hidden[-1:]), expected[:1])
+    harness.lengths[0] = checkpoint  # as after a prefix hit there
+    assert torch.equal(harness.step([(0, TOKENS[checkpoint])]), Harness(folder).run(TOKENS[: checkpoint + 1])[-1:])
 
 
 def test_flash_needs_its_upper_layers_for_the_last_2414_tokens():

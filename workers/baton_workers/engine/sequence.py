@@ -230,8 +230,8 @@ class Sequence:
         start, end = self.num_launched_tokens, self.num_launched_tokens + num_tokens
         targets = self.job.prompt[start + 1 : end + 1] if self.needs_prompt_logprobs else NO_TOKENS
         next_token = 0 if do_sample else int(self.tokens[end])
-        first_needed = next((window.start for window in self.needed_windows if window.stop > start), 0)
-        return Chunk(self.slot, start, self.tokens[start:end], do_sample, next_token, targets, first_needed)
+        windows = tuple((window.start, window.stop) for window in self.needed_windows if window.stop > start)
+        return Chunk(self.slot, start, self.tokens[start:end], do_sample, next_token, targets, windows)
 
     def _take_prompt_logprobs(self) -> list[bytes] | None:
         is_first_output = self.num_tokens == len(self.job.prompt) + len(self.job.generated)

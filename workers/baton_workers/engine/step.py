@@ -33,7 +33,8 @@ class Chunk(Struct, array_like=True):
     do_sample: bool  # Whether a token is sampled after it, which is so for the sequence's last chunk.
     next_token: int  # the first token of the next chunk, which the MTP drafter needs, or 0 for the last chunk
     targets: np.ndarray  # for prompt logprobs: the prompt token that follows each of `tokens`, where there is one
-    first_needed: int = 0  # If positive, tokens need only compute what the KV from this position on depends on.
+    # If given, tokens need only compute what the KV in these ranges of positions, and after the last, depends on.
+    needed_windows: tuple[tuple[int, int], ...] = ()
 
 
 class DPMetadata(NamedTuple):
@@ -44,7 +45,7 @@ class DPMetadata(NamedTuple):
     needs_hidden_states: bool  # Some sequence samples, or needs prompt logprobs.
     num_drafts: int
     num_decodes: int
-    skips_layers: bool = False  # Some chunk has a `first_needed`.
+    skips_layers: bool = False  # Some chunk has `needed_windows`.
 
     @classmethod
     def of(cls, plan: "StepPlan") -> "DPMetadata":
@@ -55,7 +56,7 @@ class DPMetadata(NamedTuple):
             needs_hidden_states=bool(num_decodes) or any(chunk.do_sample or len(chunk.targets) for chunk in chunks),
             num_drafts=plan.num_drafts if num_decodes else 0,
             num_decodes=num_decodes,
-            skips_layers=any(chunk.first_needed for chunk in chunks),
+            skips_layers=any(chunk.needed_windows for chunk in chunks),
         )
 
 

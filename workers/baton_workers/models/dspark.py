@@ -122,7 +122,7 @@ class DSparkPass(DecoderPass):
         return hidden
 
     def finish_kv(self) -> None:
-        """V4's context includes the last layer's output, so nothing is skipped."""
+        """Run the last layer in full, because V4's drafter reads its output."""
         self.finish()
 
 

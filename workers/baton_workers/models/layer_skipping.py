@@ -24,7 +24,7 @@ class LayerSkipping:
     def reach(self, layer: int) -> int:
         """The largest of `Batch.distances` at which a token needs the layer's output.
 
-        It is negative for the last layer, whose output feeds no KV, and exists only where the whole window does.
+        It is negative for the last layer: no KV depends on its output, and only a token with a whole window has one.
         """
         return self.lookback * (self.num_layers - 2 - layer)
 
@@ -38,7 +38,7 @@ def row_indices(rows: np.ndarray, device: torch.device) -> torch.Tensor:
 def select_tokens(step: ForwardContext, rows: torch.Tensor, distances: np.ndarray | None = None) -> ForwardContext:
     """The step for only some of its tokens. It has no spans, which compressed attention does not need.
 
-    Every rank has the residual streams of all of them.
+    The result is not sequence-parallel: every rank has all of the selected tokens.
     """
     whole = step.batch
     tokens, positions, sequences = (
