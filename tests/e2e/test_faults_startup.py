@@ -77,8 +77,10 @@ def test_a_dp_rank_exits_when_another_host_falls_silent_and_one_with_another_lay
     shared = (*tiny, "-dp=2", "--nnodes=2", "--master-port", cluster.free_port(), "--stuck-seconds", 3)
     first = cluster.worker("both", *shared)
     odd = cluster.worker("both", *shared, "--node-rank=1", "-tp=2")
-    assert odd.wait() == STARTUP_EXIT_CODE
-    assert "it has -dp 2 -tp 2, not -dp 2 -tp 1" in odd.log()
+    other_experts = cluster.worker("both", *shared, "--node-rank=1", "--enable-expert-parallel", "--max-num-seqs=3")
+    assert odd.wait() == other_experts.wait() == STARTUP_EXIT_CODE
+    assert "its --tensor-parallel-size is 2, not 1" in odd.log()
+    assert "its --enable-expert-parallel is True, not False; --max-num-seqs is 3, not " in other_experts.log()
     second = cluster.worker("both", *shared, "--node-rank=1", "--data-parallel-rank=1")
     process_of(second, "baton_workers.rank")
     second.process.send_signal(signal.SIGSTOP)

@@ -16,6 +16,7 @@ from contextlib import suppress
 
 from msgspec import DecodeError, Struct
 
+from baton_protocol.cluster import describe_mismatch
 from baton_runtime import network, processes
 from baton_runtime.channel import Channel
 from baton_runtime.errors import StartupError
@@ -23,6 +24,24 @@ from baton_runtime.settings.commands import WorkerSettings
 
 RENDEZVOUS_SECONDS = 600  # how far apart the hosts may start. They connect before the weights are downloaded
 HEARTBEAT_SECONDS = 0.25
+# The settings that decide which collectives a rank runs, or which of the experts' weights it has.
+SHARED_SETTINGS = (
+    "role",
+    "data_parallel_size",
+    "tensor_parallel_size",
+    "enable_expert_parallel",
+    "disable_custom_all_reduce",
+    "dtype",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "target_itl_ms",
+    "decode_backend",
+    "prefill_backend",
+    "enforce_eager",
+    "deterministic",
+    "speculative_config",
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +49,7 @@ log = logging.getLogger(__name__)
 class Hello(Struct, tag=True):
     secret: str
     dp_rank: int
-    layout: str
+    flags: dict[str, str]  # the values of SHARED_SETTINGS
 
 
 class Welcome(Struct, tag=True):
@@ -58,7 +77,8 @@ class Rendezvous:
     ) -> None:
         """`on_event` is called from other threads. Once `started` is set, a closed connection is not an error."""
         self._settings, self._on_event, self._started = settings, on_event, started
-        self._layout = f"-dp {settings.data_parallel_size} -tp {settings.tensor_parallel_size}"
+        values = {"--" + name.replace("_", "-"): getattr(settings, name) for name in SHARED_SETTINGS}
+        self._flags = {flag: "not given" if value is None else str(value) for flag, value in values.items()}
         self._peers: dict[int, Channel[Message]] = {}  # by DP rank
 
     def lead(self, store_port: int) -> None:
@@ -71,7 +91,7 @@ class Rendezvous:
     def join(self) -> int:
         """As another DP rank, wait for DP rank 0, and return the port of its store."""
         channel = self._peers[0] = self._open(self._connect())
-        channel.send(Hello(self._settings.cluster_secret, self._settings.data_parallel_rank or 0, self._layout))
+        channel.send(Hello(self._settings.cluster_secret, self._settings.data_parallel_rank or 0, self._flags))
         try:
             reply = channel.receive()
         except (EOFError, DecodeError):
@@ -132,7 +152,8 @@ class Rendezvous:
     def _mismatch(self, hello: Hello) -> str:
         if not hmac.compare_digest(hello.secret.encode(), self._settings.cluster_secret.encode()):
             return "it has another cluster secret"
-        return "" if hello.layout == self._layout else f"it has {hello.layout}, not {self._layout}"
+        difference = describe_mismatch(self._flags, hello.flags)
+        return difference and f"its {difference}"
 
     def _watch(self, dp_rank: int, channel: Channel[Message]) -> None:
         def send_heartbeats() -> None:
