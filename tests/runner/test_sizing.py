@@ -12,6 +12,7 @@ from baton_workers.capacity.sizing import (
     ModelCosts,
     fit_to_cache,
     plan_memory,
+    require_host_memory,
     require_window_pages,
 )
 
@@ -98,6 +99,24 @@ def test_full_context_pools_grow_with_the_cache_and_a_window_pool_with_the_batch
     small, large, wide = pages(num_pages=10), pages(num_pages=20), pages(num_pages=10, max_num_seqs=256)
     assert (small[:2], large[:2], wide[:2]) == ((40, 10), (80, 20), (40, 10))
     assert 128 * 3 + 8192 // 64 <= small[2] == large[2] < wide[2]
+
+
+def test_a_state_pool_has_pages_for_the_drafts_of_every_sequence():
+    state = Pool("state", (0,), row_bytes=4096, page_rows=8, window=Window(lookback=4, step=4))
+
+    def pages(**flags):
+        settings = WorkerSettings(cluster_secret="x", max_num_seqs=128, **flags)
+        return plan_memory(settings, replace(COSTS, pools=[POOL, state]), 80 * GIB, 1, GPU_DEFAULTS)[1][1]
+
+    # Two steps in flight verify five drafts each, and DSpark writes five more positions.
+    assert pages(speculative_config='{"method": "dspark"}') - pages() == 128 * 15 // 8
+
+
+def test_host_memory_must_hold_the_tables_and_the_host_cache_of_each_local_dp_rank():
+    settings = WorkerSettings(cluster_secret="x", host_cache_gb=50, data_parallel_size=8, nnodes=2)
+    require_host_memory(settings, 189 * GIB, 389 * GIB)
+    with pytest.raises(StartupError, match="--host-cache-gb 50 more for each of 4 DP ranks"):
+        require_host_memory(settings, 189 * GIB, 388 * GIB)
 
 
 def test_what_a_step_adds_to_a_window_pool_does_not_grow_with_the_layers():

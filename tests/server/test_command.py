@@ -102,6 +102,11 @@ def test_a_child_reads_back_its_settings_and_its_command_line_has_no_secret(monk
         ("--decode 2", 2, [("prefill", [0], 0, 2), ("decode", [1], 1, 1), ("decode", [0], 0, 2)]),
         ("--decode-tensor-parallel-size 2", 3, [("prefill", [0], 0, 1), ("decode", [1, 2], 1, 1)]),
         ("--decode-tensor-parallel-size 2 --num-pages 9", 2, [("prefill", [0], 0, 2), ("decode", [0, 1], 1, 2)]),
+        (
+            "--prefill-tensor-parallel-size 2 --decode-data-parallel-size 2 --num-pages 9",
+            2,
+            [("prefill", [0, 1], 0, 2), ("decode", [0], 1, 2), ("decode", [1], 2, 2)],
+        ),
         ("-tp 2 --prefill 1", 3, [("prefill", [0, 1], 0, 2), ("decode", [0, 1], 0, 2)]),
         ("-tp 2", 3, [("both", [0, 1], 0, 1)]),
         ("-dp 2", 2, [("both", [0], 0, 1), ("both", [1], 1, 1)]),

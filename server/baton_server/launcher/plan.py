@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -99,8 +100,10 @@ def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], 
             raise StartupError(f"workers of unequal size would keep two caches on GPU {gpu}; give --num-pages")
     caches = {group: CacheSettings(**passed_on(CacheOptions), port=reserve(LOOPBACK, 0)) for group in groups}
     first_gpus = [group[0] if group else None for group in placed]
-    # Workers that overlap start at the same GPU. If they have different caches, the first is the arbiter for all.
+    # Only DP rank 0 takes the GPU lock, and those of overlapping workers start at the same GPU. If they have different
+    # caches, the first is the arbiter for all.
     arbiters = [placed[first_gpus.index(first_gpu)] for first_gpu in first_gpus]
+    workers_on = Counter(gpu for group in placed for gpu in group)
     workers = [
         WorkerSettings(
             **passed_on(ModelSettings) | overrides,
@@ -108,9 +111,9 @@ def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], 
             cache=f"{LOOPBACK}:{caches[group].port}",
             gpu_arbiter=None if arbiter == group else f"{LOOPBACK}:{caches[arbiter].port}",
             gpus=list(group),
-            workers_per_device=first_gpus.count(first_gpu),
+            workers_per_device=max((workers_on[gpu] for gpu in group), default=len(placed)),
         )
-        for overrides, group, first_gpu, arbiter in zip(dp_ranks, placed, first_gpus, arbiters, strict=True)
+        for overrides, group, arbiter in zip(dp_ranks, placed, arbiters, strict=True)
     ]
     urls = [network.http_url(worker.host, worker.port) for worker in workers]
     router = RouterSettings(**passed_on(RouterOptions) | {"port": router_port}, worker=urls)

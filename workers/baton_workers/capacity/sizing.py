@@ -20,6 +20,7 @@ from baton_workers.runner.slot_state import PROCESSOR_BYTES
 GIB = 2**30
 BYTES_PER_LOGIT = 5 * 4  # float32 logits, and the copies made by CUDA graphs, penalties and logprobs
 WINDOWS_PER_SEQUENCE = 2  # its current sliding window, and a cached one at which a later prompt can hit
+DRAFT_STEPS = 3  # A sequence has pages for the drafts of two steps in flight, and for those that the drafter writes.
 WINDOWS_PER_CHUNK = 6  # before a prefill chunk, after it, and at the four blocks where a later prompt may branch off
 
 
@@ -159,9 +160,11 @@ def plan_memory(
 
 def require_host_memory(settings: WorkerSettings, weight_bytes: int, total_bytes: int) -> None:
     """Check the weights that stay in host memory. Dummy ones are cut short, so they always fit."""
-    needed = weight_bytes + settings.host_cache_gb * GIB
+    caches = settings.data_parallel_size // settings.nnodes  # Each DP rank on this host has its own.
+    needed = weight_bytes + caches * settings.host_cache_gb * GIB
     if weight_bytes and settings.load_format != "dummy" and needed > total_bytes:
-        beside = f", and --host-cache-gb {settings.host_cache_gb:g} more" if settings.host_cache_gb else ""
+        each = f" for each of {caches} DP ranks" if caches > 1 else ""
+        beside = f", and --host-cache-gb {settings.host_cache_gb:g} more{each}" if settings.host_cache_gb else ""
         raise StartupError(
             f"the model's embedding tables need {weight_bytes / GIB:.1f} GiB of host memory{beside},"
             f" but this host or container has {total_bytes / GIB:.1f} GiB"
@@ -202,8 +205,10 @@ def working_bytes(costs: ModelCosts, capacity: Capacity, defaults: DeviceDefault
 
 
 def _window_pool_pages(pool: Pool, capacity: Capacity) -> int:
-    """The pages of a sliding-window pool that one worker needs, for its sequences and for two steps in flight."""
-    return capacity.max_num_seqs * WINDOWS_PER_SEQUENCE * pool.window_pages + 2 * _chunk_pages(pool, capacity)
+    """The pages of a windowed pool that one worker needs, for its sequences and for two prefill chunks in flight."""
+    sequences, num_drafts = capacity.max_num_seqs, capacity.max_query_len - 1
+    draft_pages = pool.pages_for(sequences * DRAFT_STEPS * num_drafts)
+    return sequences * WINDOWS_PER_SEQUENCE * pool.window_pages + draft_pages + 2 * _chunk_pages(pool, capacity)
 
 
 def _chunk_pages(pool: Pool, capacity: Capacity) -> int:
