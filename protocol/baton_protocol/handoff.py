@@ -14,7 +14,7 @@ from baton_protocol.schema import Schema
 
 HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # clients may not send these
 CREATED_HEADER = "x-baton-created"  # the response's `created` time, which must be the same on every worker
-STATS_HEADER = "x-baton-stats"  # a `RequestStats`, on every response except that to a prefill request
+STATS_HEADER = "x-baton-stats"  # a `RequestStats`, on a successful response to a router, unless `ids_first`
 IDS_FIRST = b'{"prompt_token_ids_b64":"'  # the start of an `ids_first` response and of a request with token ids
 LINE_END = b"\n"  # separates the choices of an `ids_first` response, if there are several
 
@@ -54,6 +54,7 @@ class DisaggregatedParams(Schema):
     request_type: RequestType
     disagg_request_id: RequestId | None = None
     retried: bool = False  # if so, `cached_tokens` is 0, because an earlier attempt may have cached the prompt
+    max_model_len: int | None = Field(default=None, ge=2)  # the router's limit, which may be below this worker's own
 
     # The prefill request (context_only).
     return_prompt_token_ids_b64: bool = False

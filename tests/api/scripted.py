@@ -121,7 +121,7 @@ class ScriptedWorker:
     def __init__(self, folder, role="both", engine_class=ScriptedEngine, **settings):
         self.text = load(folder, **settings)
         self.engine = engine_class(self.text)
-        worker_settings = WorkerSettings(cluster_secret=SECRET, served_model_name="tiny", role=role)
+        worker_settings = WorkerSettings(cluster_secret=SECRET, served_model_name="tiny", role=role, **settings)
         self.app = WorkerApp(self.engine, self.text, worker_settings, "http://worker").app
 
     def say(self, text):

@@ -62,6 +62,10 @@ class ServerThreads(ExitStack):
         """Serve a `ScriptedWorker` behind a router of its own."""
         return self._router([self._serve_scripted(worker).url], settings).wait_ready()
 
+    def router_for_all(self, workers, ready):
+        """Serve several `ScriptedWorker`s behind one router, and wait until `ready` of them have joined."""
+        return self._router([self._serve_scripted(worker).url for worker in workers], {}).wait_ready(ready)
+
     def scripted(self, folder, **settings):
         """Start a real worker front end with a scripted engine. It uses GLM's reasoning and tool-call format."""
         worker = ScriptedWorker(folders.glm(folder))

@@ -1,5 +1,7 @@
 """Workers that join, leave and are refused."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from testkit.client import error_of, non_streaming, stream, text_of
 from testkit.cluster import wait_until
 from testkit.mock_worker import expected_text
@@ -85,6 +87,32 @@ def test_prefill_is_skipped_when_a_decode_worker_has_the_prompt_cached(servers):
     assert router.metric("baton:prefill_skipped_total") == 1
     non_streaming(router, **body, cache_salt="another tenant")
     assert len(prefill.received) == 3
+
+
+def test_a_request_does_not_skip_prefill_again_on_a_worker_that_has_failed_it(servers):
+    prefill, *decoders = [servers.worker(role) for role in ("prefill", "decode", "decode")]
+    router, body = servers.router(prefill, *decoders), {"prompt": "A long prompt. " * 200, "seed": 1}
+    non_streaming(router, **body)
+    (broken,) = (decoder for decoder in decoders if decoder.received)
+    broken.has_prompts_cached = True
+    broken.faults += [("error", 0)] * 10
+    assert text_of(non_streaming(router, **body)) == expected_text(1, 8)
+    assert len(broken.faults) == 9
+
+
+def test_a_stream_does_not_resume_on_a_worker_with_a_shorter_context_that_joined_later(servers):
+    first, second, short = [servers.worker("both") for _ in range(3)]
+    router = servers.router(first, short, second, routing="round-robin")
+    first.faults.append(("hang", 3))
+    with ThreadPoolExecutor() as threads:
+        events = threads.submit(stream, router, prompt="Hello", seed=1)
+        wait_until(lambda: first.bytes_streamed, "the stream to begin")
+        short.info.max_model_len, second.info.running = 5, 60
+        wait_until(lambda: router.http.get("/v1/models").json()["data"][0]["max_model_len"] == 5, "the next poll")
+        first.stop()
+        assert text_of(events.result()) == expected_text(1, 8)
+    assert not short.received
+    assert second.received[0][1]["disaggregated_params"]["max_model_len"] == 4096
 
 
 def counting_resets(worker):

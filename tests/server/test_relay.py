@@ -1,14 +1,18 @@
 """Prefill and decode requests, and what the router does when one fails."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpx
 import pytest
 
 from baton_protocol import chunks
 from baton_protocol.errors import ApiError
-from baton_server.router import pool
+from baton_runtime.settings.commands import RouterSettings
+from baton_server.router import pool, retries
 from baton_server.router.retries import QUARANTINE_FAILURES
+from baton_server.router.worker import WorkerError
 from testkit.client import abandoned, error_of, finish_of, non_streaming, open_stream, read_events, stream, text_of
 from testkit.cluster import wait_until
 from testkit.mock_worker import expected_text
@@ -184,6 +188,30 @@ def test_requests_that_keep_failing_are_tried_one_at_a_time(servers):
             with pytest.raises(TimeoutError):
                 second.result(timeout=0.6)
         assert text_of(second.result()) == EXPECTED
+
+
+def test_the_wait_in_quarantine_does_not_use_up_the_time_to_find_a_worker(monkeypatch):
+    clock, worker, quarantine = mock.Mock(), mock.Mock(), retries.Quarantine()
+    monkeypatch.setattr(retries, "time", clock)
+    monkeypatch.setattr(retries, "BACKOFF_SECONDS", 0)
+    request = retries.Retries(RouterSettings(cluster_secret="x", retry_seconds=45), quarantine)
+
+    async def run():
+        clock.monotonic.return_value = 0
+        await quarantine.enter(other := object())
+        for _ in range(QUARANTINE_FAILURES):
+            await request.after_failure(WorkerError(worker, "crashed"))
+        waiting = asyncio.create_task(request.before_attempt())
+        await asyncio.sleep(0)
+        clock.monotonic.return_value = 100
+        quarantine.leave(other)
+        await waiting
+        await request.after_failure(WorkerError(worker, "is draining", began=False))
+        clock.monotonic.return_value = 146
+        with pytest.raises(ApiError, match="No worker accepts"):
+            await request.after_failure(WorkerError(worker, "is draining", began=False))
+
+    asyncio.run(run())
 
 
 @pytest.mark.parametrize("streamed", [False, True])

@@ -13,7 +13,8 @@ from baton_workers.text.tokenizer import ModelTokenizer
 from testkit import loads
 from testkit.client import error_of, non_streaming, stream, text_of
 from testkit.cluster import wait_until
-from tests.api.scripted import HELLO, ScriptedEngine
+from tests.api.scripted import HELLO, ScriptedEngine, ScriptedWorker
+from tests.text import folders
 
 CHOICES = (0, 1, MAX_N - 1)
 
@@ -102,3 +103,36 @@ def test_a_short_prompt_and_a_cached_turn_do_not_wait_for_long_new_prompts(
             gate.set()
     assert len({call.result()["usage"]["prompt_tokens"] for call in calls}) == 1
     assert len(begun) == count  # no tenant reused another's token ids
+
+
+@pytest.mark.parametrize("roles", [("prefill", "decode", "decode"), ("both", "both")])
+def test_every_worker_applies_the_shortest_context_length_of_the_pool(servers, tmp_path, roles):
+    workers = [ScriptedWorker(folders.glm(tmp_path), role) for role in roles]
+    workers[-1].engine.max_model_len = 100
+    router = servers.router_for_all(workers, ready=len(workers))
+    for token in range(4):
+        refused = router.post("/v1/completions", prompt=[token] * 150)
+        assert "maximum context length is 100 tokens" in error_of(refused, 400)["message"]
+    for token in range(4):
+        response = non_streaming(router, prompt=[token, 6], max_tokens=1000, ignore_eos=True)
+        assert response["usage"]["completion_tokens"] == 98
+    assert all(worker.engine.jobs for worker in workers)
+
+
+def test_a_worker_that_would_render_a_resumed_chat_differently_is_refused(servers, tmp_path):
+    folder = folders.glm(tmp_path)
+    workers = [ScriptedWorker(folder), ScriptedWorker(folder, default_chat_template_kwargs={"enable_thinking": False})]
+    router = servers.router_for_all(workers, ready=1)
+    (refused,) = wait_until(lambda: router.http.get("/cluster_info").json()["refused"], "a worker to be refused")
+    assert "--default-chat-template-kwargs is" in refused["reason"]
+
+
+def test_deferred_tools_count_towards_a_large_chats_length_only_once_they_are_loaded(servers, tmp_path):
+    router, _ = servers.scripted(tmp_path)
+    parameters = {"type": "object", "properties": {f"p{index}": {"type": "string"} for index in range(30)}}
+    names = [f"t{index}" for index in range(400)]
+    tools = [{"function": {"name": name, "defer_loading": True, "parameters": parameters}} for name in names]
+    assert non_streaming(router, messages=HELLO, tools=tools, max_tokens=1)["usage"]["prompt_tokens"] < 100
+    loading = {"role": "user", "content": [{"type": "tool_reference", "name": name} for name in names]}
+    refused = router.post("/v1/chat/completions", messages=[loading], tools=tools)
+    assert "The prompt has at least 13001 tokens" in error_of(refused, 400)["message"]

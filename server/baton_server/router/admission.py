@@ -34,7 +34,7 @@ class FileBudget:
 
 
 @dataclass
-class RequestTicket:
+class RequestReservation:
     """One admitted request, and the body bytes that are charged to it."""
 
     body_bytes: int = 0
@@ -49,18 +49,18 @@ class RequestLimiter:
         self.body_bytes = 0
 
     @contextmanager
-    def admit(self) -> Iterator[RequestTicket]:
+    def admit(self) -> Iterator[RequestReservation]:
         if self.requests >= self.max_requests:
             raise ApiError(429, "The router has too many requests in flight.", code="queue_full")
-        ticket = RequestTicket()
+        reservation = RequestReservation()
         self.requests += 1
         try:
-            yield ticket
+            yield reservation
         finally:
             self.requests -= 1
-            self.body_bytes -= ticket.body_bytes
+            self.body_bytes -= reservation.body_bytes
 
-    async def read_body(self, request: Request, ticket: RequestTicket) -> bytes:
+    async def read_body(self, request: Request, reservation: RequestReservation) -> bytes:
         """Raises a 408 if the upload stalls or stays slower than `MIN_UPLOAD_RATE`.
 
         Each chunk extends the deadline in proportion to its size, but never to more than `client_timeout` from now.
@@ -71,7 +71,7 @@ class RequestLimiter:
         try:
             async with asyncio.timeout_at(deadline) as timeout:
                 async for chunk in bodies.iter_body(request, bodies.MAX_BODY_BYTES):
-                    self._reserve_bytes(ticket, len(chunk))
+                    self._reserve_bytes(reservation, len(chunk))
                     chunks.append(chunk)
                     deadline = min(deadline + len(chunk) / MIN_UPLOAD_RATE, clock() + self._client_timeout)
                     timeout.reschedule(deadline)
@@ -79,9 +79,9 @@ class RequestLimiter:
             raise ApiError(408, "The body did not arrive in time.", code="request_timeout") from None
         return b"".join(chunks)
 
-    def _reserve_bytes(self, ticket: RequestTicket, size: int) -> None:
-        used_by_others = self.body_bytes - ticket.body_bytes
-        if (ticket.body_bytes + size) * FREE_MEMORY_DIVISOR > self._max_bytes - used_by_others:
+    def _reserve_bytes(self, reservation: RequestReservation, size: int) -> None:
+        used_by_others = self.body_bytes - reservation.body_bytes
+        if (reservation.body_bytes + size) * FREE_MEMORY_DIVISOR > self._max_bytes - used_by_others:
             raise ApiError(429, "The router has too little free memory for a body of this size now.", code="queue_full")
-        ticket.body_bytes += size
+        reservation.body_bytes += size
         self.body_bytes += size

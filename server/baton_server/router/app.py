@@ -22,7 +22,7 @@ from baton_runtime.settings.base import base_url
 from baton_runtime.settings.commands import RouterSettings
 from baton_runtime.streaming import ChunkedJsonResponse
 from baton_server.apis.endpoints import ENDPOINTS, error_body
-from baton_server.router.admission import FileBudget, RequestLimiter, RequestTicket
+from baton_server.router.admission import FileBudget, RequestLimiter, RequestReservation
 from baton_server.router.body_parser import BodyParser
 from baton_server.router.event_stream import EventStream
 from baton_server.router.metrics import RouterMetrics
@@ -60,8 +60,8 @@ class _AdmittedRequest(Response):
         request = Request(scope, receive)
         with ExitStack() as stack:
             try:
-                ticket = stack.enter_context(request.app.state.limiter.admit())
-                parsed = await _read(request, ticket)
+                reservation = stack.enter_context(request.app.state.limiter.admit())
+                parsed = await _read(request, reservation)
             except ApiError as error:
                 if error.status == 429:
                     _router(request).metrics.requests.labels("refused").inc()
@@ -70,9 +70,9 @@ class _AdmittedRequest(Response):
             await response(scope, receive, send)
 
 
-async def _read(request: Request, ticket: RequestTicket) -> ParsedRequest:
+async def _read(request: Request, reservation: RequestReservation) -> ParsedRequest:
     state, router = request.app.state, _router(request)
-    raw = await state.limiter.read_body(request, ticket)
+    raw = await state.limiter.read_body(request, reservation)
     tenant = tenant_of(request.scope.get("auth"), router.settings)
     return await state.body_parser.parse(request, raw, tenant, router.pool.max_model_len)
 

@@ -147,7 +147,9 @@ def _shrink(request: BaseModel, max_model_len: int) -> Json:
 
 def _min_prompt_tokens(request: ChatRequest) -> int:
     calls = [call.function for message in request.messages for call in message.tool_calls]
-    schemas = [tool.function.parameters for tool in request.tools]
+    loaded = {name for message in request.messages for name in message.tool_references}
+    functions = [tool.function for tool in request.tools]
+    schemas = [function.parameters for function in functions if not function.defer_loading or function.name in loaded]
     arguments = [_parse_arguments(call.arguments) for call in calls]
     references = sum(len(message.tool_references) for message in request.messages)
     return len(request.messages) + len(calls) + references + _count_values(schemas + arguments) // MAX_VALUES_PER_TOKEN

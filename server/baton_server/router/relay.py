@@ -123,7 +123,9 @@ class Relay:
     async def _first_worker(self) -> WorkerClient:
         """Select a decode worker that probably has the prompt cached or, failing that, a worker for the prefill."""
         workers = await self._candidates("prefill", "decode")
-        decode_workers = [worker for worker in self.pool.ready("decode") if worker not in self.retries.full]
+        self.requests.max_model_len = self.pool.max_model_len
+        avoided = self.retries.full | self.retries.failed
+        decode_workers = [worker for worker in self.pool.ready("decode") if worker not in avoided]
         can_skip = self.may_skip_prefill and decode_workers
         if can_skip and (cached := self.policy.select_to_skip_prefill(decode_workers, self.prefix)):
             self.worker = cached  # not `_assign`: the hit is recorded only once the worker confirms it
@@ -138,7 +140,9 @@ class Relay:
         ready = self.pool.ready(role, "both")
         if self.fingerprint is not None and self.fingerprint != pool_fingerprint(ready[0].info):
             raise ApiError(503, "The workers now serve another model than the one that began this response.")
-        usable = self.retries.usable(ready)
+        # A worker with a shorter context may have joined since the request began. It would end the output early.
+        long_enough = [worker for worker in ready if worker.info.max_model_len >= self.requests.max_model_len]
+        usable = self.retries.usable(long_enough or ready)
         if not usable:
             raise ApiError(429, f"Every {role} worker's queue is full.", code="queue_full")
         return usable

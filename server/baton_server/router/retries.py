@@ -56,7 +56,10 @@ class Retries:
 
     async def before_attempt(self) -> None:
         if self._failures >= QUARANTINE_FAILURES:
+            queued_at = time.monotonic()
             await self._quarantine.enter(self)
+            if self._stalled_since is not None:  # waiting for other requests does not count towards `retry_seconds`
+                self._stalled_since += time.monotonic() - queued_at
 
     def made_progress(self) -> None:
         self._failures, self._stalled_since = 0, None
@@ -85,7 +88,7 @@ class Retries:
         if worker is not None:
             self.full.add(worker)
         elif self.failed and not self._out_of_time():
-            self.full.clear()  # a request that was already accepted once waits instead of getting a 429
+            self.full.clear()  # a request whose worker has failed waits instead of getting a 429
             await asyncio.sleep(RETRY_AFTER_SECONDS)
         else:
             raise error

@@ -69,6 +69,7 @@ class WorkerRequests:
     def __init__(self, fields: bytes, generation: GenerationInfo) -> None:
         self._fields, self._generation = fields, generation
         self.disagg_id = ""  # identifies the latest prefill request and its leases
+        self.max_model_len = 0  # Every worker applies this limit, so that they all accept and end the request alike.
         self._prefill_response: Json = {}
         self._ids = b""  # the prompt's token ids in base64, which the router never decodes
 
@@ -90,7 +91,7 @@ class WorkerRequests:
     def prefill_body(self, *, retried: bool) -> bytes:
         """Build a prefill request. Each call generates a new `disagg_id`."""
         self.disagg_id = secrets.token_hex(16)
-        params = _params("context_only", self.disagg_id, retried)
+        params = self._params("context_only", self.disagg_id, retried)
         params |= {"return_prompt_token_ids_b64": True, "ids_first": True}
         return self._body(self._generation.prompt, params, stream=False)
 
@@ -128,7 +129,7 @@ class WorkerRequests:
         delivered = [progress.tokens[choice] for choice in range(self._generation.choices)]
         if self.prefilled:
             return self._after_prefill(delivered, retried)
-        params = _params("context_and_generation", secrets.token_hex(16), retried)
+        params = self._params("context_and_generation", secrets.token_hex(16), retried)
         if progress.events:
             params["resume_tokens"] = delivered
         else:
@@ -136,7 +137,8 @@ class WorkerRequests:
         return self._body(self._generation.prompt, params, stream=self._generation.stream)
 
     def _after_prefill(self, delivered: list[list[int]], retried: bool) -> bytes:
-        common = _params("generation_only", self.disagg_id, retried) | {"ctx_usage": self._prefill_response["usage"]}
+        common = self._params("generation_only", self.disagg_id, retried)
+        common["ctx_usage"] = self._prefill_response["usage"]
         per_choice = []
         for choice, tokens in zip(self._prefill_response["choices"], delivered, strict=True):
             params = choice["disaggregated_params"] | common
@@ -145,6 +147,10 @@ class WorkerRequests:
             per_choice.append(params)
         ids = b'%b%b"}' % (IDS_FIRST, self._ids)
         return self._body(ids, per_choice[0] if len(per_choice) == 1 else per_choice, stream=self._generation.stream)
+
+    def _params(self, request_type: RequestType, disagg_id: str, retried: bool) -> Json:
+        params = {"request_type": request_type, "disagg_request_id": disagg_id, "retried": retried}
+        return params | {"max_model_len": self.max_model_len}
 
     def _body(self, prompt: bytes, params: Json | list[Json], *, stream: bool) -> bytes:
         return _merged(prompt, self._fields, orjson.dumps({"stream": stream, "disaggregated_params": params}))
@@ -168,10 +174,6 @@ def _parse_object(raw: bytes | msgspec.Raw) -> Json:
 def _merged(*objects: bytes) -> bytes:
     """Concatenate the fields of serialized JSON objects, none of which may be empty."""
     return b"{%b}" % b",".join(memoryview(each)[1:-1] for each in objects)
-
-
-def _params(request_type: RequestType, disagg_id: str, retried: bool) -> Json:
-    return {"request_type": request_type, "disagg_request_id": disagg_id, "retried": retried}
 
 
 def _public(fields: Json) -> Json:

@@ -1,6 +1,7 @@
 """A worker's HTTP server: the OpenAI routes with the handoff fields, and the control routes that routers call."""
 
 import asyncio
+import json
 import logging
 import os
 import socket
@@ -118,6 +119,7 @@ class WorkerApp:
     async def _describe(self) -> WorkerInfo:
         engine, cache = self._engine, await self._engine.cache_info()
         load, draining = engine.load(), self.app.state.traffic.draining
+        template_defaults = json.dumps(self._settings.default_chat_template_kwargs, sort_keys=True)
         return WorkerInfo(
             role=self._settings.role,
             url=self._url,
@@ -132,7 +134,8 @@ class WorkerApp:
             max_model_len=engine.max_model_len,
             sampling_defaults=self._text.defaults.model_dump(include={"temperature", "top_p"}, exclude_none=True),
             backends=engine.backends,
-            fingerprint=engine.fingerprint,
+            # A worker that resumes a stream may render its chat again, and must get the same prompt.
+            fingerprint=engine.fingerprint | {"--default-chat-template-kwargs": template_defaults},
             cache=cache,
         )
 

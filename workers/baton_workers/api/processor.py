@@ -33,6 +33,7 @@ class WorkerRequest:
     options: ChatOptions | CompletionOptions
     handoff: Handoff
     prompts: list[Prompt]
+    max_model_len: int  # the lower of the router's limit and this worker's
 
     @property
     def params(self) -> DisaggregatedParams:
@@ -97,8 +98,8 @@ class ResponseState:
 
 
 class RequestProcessor:
-    def __init__(self, request: WorkerRequest, text: ModelText, max_model_len: int, request_id: str) -> None:
-        self._request, self._text, self._max_model_len = request, text, max_model_len
+    def __init__(self, request: WorkerRequest, text: ModelText, request_id: str) -> None:
+        self._request, self._text = request, text
         options = self._options = request.options
         self._vocab_size = len(text.token_bytes)
         self._seed = secrets.randbits(63) if options.seed is None else options.seed
@@ -190,7 +191,7 @@ class RequestProcessor:
     def _output_options(self, prompt: Prompt) -> OutputOptions:
         options, text = self._options, self._text
         is_chat = isinstance(options, ChatOptions)
-        remaining = self._max_model_len - len(prompt.ids)
+        remaining = self._request.max_model_len - len(prompt.ids)
         default = (text.defaults.max_tokens or remaining) if is_chat else COMPLETION_MAX_TOKENS
         requested = max(default, options.min_tokens) if options.token_limit is None else options.token_limit
         if text.max_output_tokens is not None:

@@ -77,7 +77,6 @@ class WorkerService:
         self._long_prompts, self._large_uncached_requests = SerialExecutor(), SerialExecutor()
         self._uncached_prompts = itertools.cycle([SerialExecutor() for _ in range(TOKENIZER_THREADS)])
         self._large_requests, self._tokenize_calls, self._echoes = SerialExecutor(), SerialExecutor(), SerialExecutor()
-        self._prompts = PromptEncoder(text, engine.max_model_len)
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)
 
     async def generate(self, raw: bytes, *, chat: bool, created: int) -> ResponseWriter:
@@ -86,7 +85,7 @@ class WorkerService:
         trace.get_current_span().update_name(SPAN_NAMES[request.params.request_type])
         if request.params.only_if_cached and not await self._is_cached(request):
             raise ApiError(409, "This worker's prefix cache has too little of the prompt.", code="not_cached")
-        processor = RequestProcessor(request, self._text, self._engine.max_model_len, logs.request_id.get())
+        processor = RequestProcessor(request, self._text, logs.request_id.get())
         if request.is_constrained:
             state = await asyncio.wrap_future(self._grammar_threads.submit(copy_context().run, processor.process))
         else:
@@ -123,7 +122,7 @@ class WorkerService:
     def _tokenize(self, raw: bytes) -> dict[str, Any]:
         request = validate(TokenizeRequest, _parse_json(raw))
         self._check_model(request.model)
-        tokens = self._prompts.tokenize(request)
+        tokens = PromptEncoder(self._text, self._engine.max_model_len).tokenize(request)
         return {"count": len(tokens), "max_model_len": self._engine.max_model_len, "tokens": tokens}
 
     def _detokenize(self, raw: bytes) -> dict[str, Any]:
@@ -141,15 +140,17 @@ class WorkerService:
         handoff = validate(Handoff, body)
         options = validate(_schema_of(handoff, chat), body)
         self._check_model(options.model)
+        max_model_len = min(self._engine.max_model_len, handoff.disaggregated_params[0].max_model_len or sys.maxsize)
+        encoder = PromptEncoder(self._text, max_model_len)
         if isinstance(options, ChatRequest):
-            prompts = self._prompts.chat(options, max_new_chars)
+            prompts = encoder.chat(options, max_new_chars)
         elif isinstance(options, CompletionRequest):
-            prompts = self._prompts.completion(options, max_new_chars)
+            prompts = encoder.completion(options, max_new_chars)
             # Freeing 64k ints takes a millisecond. Do it now rather than while the response is being sent.
             del body["prompt"], options.prompt
         else:
-            prompts = self._prompts.from_handoff(handoff, options)
-        return WorkerRequest(options, handoff, prompts)
+            prompts = encoder.from_handoff(handoff, options)
+        return WorkerRequest(options, handoff, prompts, max_model_len)
 
     def _check_model(self, name: str | None) -> None:
         if name and name not in self._names:
