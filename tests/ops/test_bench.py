@@ -1,11 +1,13 @@
 import json
 import random
+from unittest import mock
 
 import pytest
 from aiohttp import web
 
 from baton_runtime import network
 from baton_runtime.errors import StartupError
+from baton_server.tools.bench.client import StreamChunk
 from baton_server.tools.bench.command import main
 from baton_server.tools.bench.load import RequestTiming
 from baton_server.tools.bench.plot import plot_runs
@@ -162,3 +164,12 @@ def test_bad_input_is_refused_before_any_load(scripted, tmp_path, monkeypatch, f
 def test_an_unreachable_server_is_a_startup_error():
     with network.bind("127.0.0.1", 0) as reserved, pytest.raises(StartupError, match="cannot list the models at"):
         main(["--url", network.http_url(*reserved.getsockname())])
+
+
+def test_tpot_covers_the_last_tokens_even_if_they_have_no_text():
+    timing = RequestTiming()
+    chunks = [StreamChunk("a", "", 1, None, None)] * 2 + [StreamChunk("", "", 0, "length", {"completion_tokens": 11})]
+    with mock.patch("time.perf_counter", side_effect=[1, 2, 11]):
+        for chunk in chunks:
+            timing.add(chunk)
+    assert timing.tpot_seconds == 1

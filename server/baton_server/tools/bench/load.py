@@ -18,13 +18,17 @@ class RequestTiming:
     start: float = field(default_factory=time.perf_counter)
     end: float = 0
     token_times: list[float] = field(default_factory=list)  # the arrival time of each output token
+    finished_at: float = 0  # when `finish_reason` arrived. The last tokens may have had no text, as EOS has none.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0  # from the server's usage if it sends one, because an event may carry several tokens
     error: str | None = None
 
     def add(self, chunk: StreamChunk) -> None:
-        self.token_times += [time.perf_counter()] * chunk.tokens
+        now = time.perf_counter()
+        self.token_times += [now] * chunk.tokens
+        if chunk.finish_reason is not None:
+            self.finished_at = now
         self.output_tokens = max(self.output_tokens, len(self.token_times))
         if usage := chunk.usage:
             self.prompt_tokens = usage.get("prompt_tokens") or 0
@@ -44,7 +48,9 @@ class RequestTiming:
     @property
     def tpot_seconds(self) -> float:
         """The mean time per output token after the first, or 0 if they all arrived together."""
-        return sum(self.itls) / max(self.output_tokens - 1, 1)
+        if not self.token_times or self.output_tokens < 2:
+            return 0
+        return (max(self.finished_at, self.token_times[-1]) - self.token_times[0]) / (self.output_tokens - 1)
 
 
 async def send(client: OpenAIClient, body: Body) -> RequestTiming:
