@@ -282,3 +282,21 @@ def test_reasoning_that_never_ends_is_all_reasoning():
 def test_json_content_may_quote_a_call():
     text = json.dumps({"example": GLM})
     assert read(ToolCallFormat.GLM, text, constrained=True, constrained_content=True) == ("", text, [])
+
+
+@pytest.mark.parametrize(("tool_format", "write"), [(ToolCallFormat.DSML, write_dsml), (ToolCallFormat.GLM, write_glm)])
+def test_under_a_grammar_a_json_value_may_quote_the_closing_tag(tool_format, write):
+    closing = tool_format.syntax.xml_tags.value_end
+    arguments = {"items": [f'a\\"{closing}\n', closing], "s": 'an open " quote'}
+    schema = {"properties": {"items": {"type": "array"}, "s": STRING}}
+    text = write([("f", arguments)])
+    for chunks in [text], list(text):
+        _, content, [(_, parsed)] = parse(tool_format, chunks, schema, constrained=True)
+        assert (content, json.loads(parsed)) == ("", arguments)
+
+
+@pytest.mark.parametrize(("written", "value"), [('"a\\nb"', "a\nb"), ("null", None), ("12", "12"), ("a b", "a b")])
+def test_a_string_that_the_model_marks_as_json_is_decoded(written, value):
+    text = write_dsml([("f", {"s": written})]).replace('string="true"', 'string="false"')
+    _, _, [(_, parsed)] = parse(ToolCallFormat.DSML, [text])
+    assert json.loads(parsed) == {"s": value}

@@ -23,6 +23,7 @@ _UNTAGGED = re.compile(r"[^<>]*")
 _LINE_BREAKS = re.compile(r"\n*")
 _FENCE = re.compile(r"[\s`]*")
 _JSON_STRING = re.compile(r'(?:[^"\\]|\\.)*"')
+_ESCAPE = re.compile(r"\\.")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -192,20 +193,25 @@ class XmlArgumentParser:
 
         if streams:
             self._emit('"')
-        is_complete = yield from self._read_value(write, value)
+        is_json = "string" not in types if is_string is None else not is_string
+        is_complete = yield from self._read_value(write, value, is_json)
         if streams:
             self._emit('"' if is_complete else "")
         else:
             text = "".join(value)
-            self._emit(_as_json(text, types, options) if is_complete else _quoted(text).removesuffix('"'))
+            self._emit(_as_json(text, types, options, is_json) if is_complete else _quoted(text).removesuffix('"'))
         return is_complete
 
-    def _read_value(self, write: Emit, written: list[str]) -> ParseStep[bool]:
+    def _read_value(self, write: Emit, written: list[str], is_json: bool) -> ParseStep[bool]:
         cursor, tags, call_end = self._cursor, self._tags, self._syntax.call_end
         markers = [tags.value_end]
         if not self._constrained:
             markers += [tags.key_start, call_end, "\n" + tags.key_start, "\n" + call_end]
         marker = yield from cursor.emit_until(markers, write)
+        # A grammar keeps the closing tag out of a raw string, but not out of the strings in a JSON value.
+        while marker and self._constrained and is_json and _ends_inside_string("".join(written)):
+            write(cursor.commit())
+            marker = yield from cursor.emit_until(markers, write)
         if marker is None:
             return False
         if marker == tags.value_end and (self._constrained or (yield from self._is_real_value_end())):
@@ -273,6 +279,10 @@ class XmlArgumentParser:
         return bool(header and header[1] not in self._keys and schemas.declares_parameter(self._parameters, header[1]))
 
 
+def _ends_inside_string(json_prefix: str) -> bool:
+    return _ESCAPE.sub("", json_prefix).count('"') % 2 == 1
+
+
 def _quoted(text: str) -> str:
     return orjson.dumps(text).decode()
 
@@ -285,8 +295,11 @@ def _possible_types(options: list[schemas.Branch], is_string: bool | None) -> fr
     return (declared & {"string"} if is_string else declared - {"string"}) or declared
 
 
-def _as_json(text: str, types: frozenset[str], options: list[schemas.Branch]) -> str:
-    """Convert a raw value to JSON. It becomes a string unless it is valid JSON of a type that the parameter allows."""
+def _as_json(text: str, types: frozenset[str], options: list[schemas.Branch], is_json: bool) -> str:
+    """Convert a raw value to JSON. It becomes a string unless it is valid JSON of a type that the parameter allows.
+
+    If the model has marked it as JSON, a string literal or null is taken as such too.
+    """
     stripped = text.strip()
     if "string" not in types:
         stripped = _PYTHON_WORDS.get(stripped, stripped)
@@ -294,7 +307,7 @@ def _as_json(text: str, types: frozenset[str], options: list[schemas.Branch]) ->
         value: Any = exact_json.loads(stripped)
     except ValueError:
         return _quoted(text)
-    if "string" not in types:
+    if "string" not in types or (is_json and (value is None or isinstance(value, str))):
         return stripped
     is_enum_value = any(text in (schemas.constants(option) or ()) for option in options)
     return _quoted(text) if is_enum_value or schemas.type_of(value) not in types - {"string"} else stripped
