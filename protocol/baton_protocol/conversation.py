@@ -24,6 +24,7 @@ _REASONING_FIELDS = {
     "reasoning.text": "text",
     "reasoning.summary": "summary",
 }
+_FILE_FIELDS = frozenset({"file", "source", "data", "file_data"})  # where a file part has its contents
 _REASONING_LISTS = ("thinking_blocks", "reasoning_details")  # where LiteLLM and OpenRouter put reasoning parts
 
 
@@ -40,13 +41,15 @@ def _part_text(part: Any) -> Any:
     return part.get(_TEXT_FIELDS[kind]) if kind in _TEXT_FIELDS else note_for(part)
 
 
-def _join_parts(content: Any) -> Any:
+def _part_texts(content: Any) -> list[str]:
+    if isinstance(content, str):
+        return [content]
     if not isinstance(content, list):
-        return content
+        raise ValueError("must be a string, or a list of parts")
     texts = [_part_text(part) for part in content]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("each part needs a string under 'text'")
-    return "\n".join(texts)
+    return texts
 
 
 def _reasoning_in(parts: Any) -> str:
@@ -54,10 +57,9 @@ def _reasoning_in(parts: Any) -> str:
     if not isinstance(parts, list):
         return ""
     found = [part.get(_REASONING_FIELDS[part["type"]]) for part in parts if type_of(part) in _REASONING_FIELDS]
-    thoughts = [_join_parts(thought) for thought in found if thought]
-    if not all(isinstance(thought, str) for thought in thoughts):
+    if not all(isinstance(thought, str | list) for thought in found if thought):
         raise ValueError("the text of a reasoning part must be a string")
-    return "\n".join(thoughts)
+    return "\n".join(text for thought in found if thought for text in _part_texts(thought))
 
 
 def _standard_assistant_message(message: dict[str, Any]) -> dict[str, Any]:
@@ -78,14 +80,28 @@ def _standard_assistant_message(message: dict[str, Any]) -> dict[str, Any]:
 def _standard_result(message: dict[str, Any]) -> dict[str, Any]:
     """Some clients send a tool's return value as it is, instead of as text."""
     content = message.get("content")
-    is_parts = isinstance(content, list) and all(map(_is_part, content))
-    if not (is_parts or isinstance(content, str)):
+    if not (isinstance(content, str) or (isinstance(content, list) and _are_parts(content))):
         content = "" if content is None else exact_json.dumps(content).decode()
     return message | {"role": "tool", "content": content}
 
 
-def _is_part(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, dict) and ("type" in value or "text" in value))
+def _are_parts(values: list[Any]) -> bool:
+    """Whether a list is content parts, and not a tool's own records, which may have a `type` or a `text` too."""
+    unknown = [value for value in values if not _is_known_part(value)]
+    return not unknown or (len(unknown) < len(values) and all(map(type_of, unknown)))
+
+
+def _is_known_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return isinstance(value, str)
+    kind = type_of(value)
+    if kind is None:
+        return value.keys() == {"text"}
+    if kind in _TEXT_FIELDS:
+        return _TEXT_FIELDS[kind] in value
+    if kind in ("file", "document"):  # A listing of a folder uses these words too.
+        return not _FILE_FIELDS.isdisjoint(value)
+    return kind == "tool_reference" or kind in MEDIA_TYPES
 
 
 def _extract_tool_references(message: dict[str, Any]) -> dict[str, Any]:
@@ -114,7 +130,8 @@ def _refuse_new_media(messages: Any) -> Any:
 
 JsonSchema = Annotated[dict[str, Any], AfterValidator(_limit_schema_size)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-Content = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])]
+# The text of each part. The parts stay apart until the prompt is rendered, since chat formats join them differently.
+Content = Annotated[list[str], BeforeValidator(_part_texts, json_schema_input_type=str | list[dict[str, Any]])]
 
 
 class Function(Schema):

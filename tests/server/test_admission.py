@@ -127,7 +127,7 @@ def test_a_large_body_reaches_the_workers_without_ignored_fields(servers):
     non_streaming(router, messages=[HELLO[0] | LARGE], tools=tools, tool_choice="none", seed=1, **LARGE)
     ((_, sent),) = prefill.received
     assert sent.keys() == {"messages", "tools", "tool_choice", "seed", "stream", "disaggregated_params"}
-    assert (sent["messages"], sent["tools"]) == (HELLO, [])
+    assert (sent["messages"], sent["tools"]) == ([{"role": "user", "content": ["Hello"]}], [])
     crowded = router.post("/v1/chat/completions", messages=HELLO, chat_template_kwargs={"x": [[]] * 200_000})
     assert error_of(crowded, 400)["param"] == "chat_template_kwargs"
 

@@ -87,3 +87,32 @@ def test_the_prompt_equals_the_reference_encoders_and_a_call_is_parsed_with_and_
         job = worker.engine.jobs[-1]
         assert worker.text.tokenizer("prompt").decode(job.prompt.tolist()) == reference(body, request_class)
         assert job.grammar or not required
+
+
+def two_parts(text, kind):
+    return [{"type": kind, "text": text}, {"type": kind, "text": "And more."}]
+
+
+@pytest.mark.parametrize("padding", [0, 20_000], ids=["small", "large"])
+@pytest.mark.parametrize("route", APIS)
+def test_text_parts_are_joined_as_the_reference_encoder_joins_them(servers, tmp_path, route, padding):
+    request, request_class, _ = APIS[route]
+    body, options = request("high", required=False)
+    if request is responses:
+        body["input"][0] = {"role": "user", "content": two_parts("Water.", "input_text")}
+        body["input"].insert(2, {"role": "assistant", "content": two_parts("I will.", "output_text")})
+        body["input"][-1]["output"] = two_parts("done", "input_text")
+    elif request is messages:
+        body["system"] = two_parts("Be brief.", "text")
+        body["messages"][0] = {"role": "user", "content": two_parts("Water.", "text")}
+        body["messages"][1]["content"][1:1] = two_parts("I will.", "text")
+        body["messages"][2]["content"][0]["content"] = two_parts("done", "text")
+    else:
+        body["messages"] = [each | {"content": two_parts(each["role"], "text")} for each in body["messages"]]
+    worker = ScriptedWorker(folders.v41(tmp_path))
+    response = servers.router_for(worker).http.post(
+        route, json=body | options | {"unknown": [{}] * padding, "model": "tiny"}
+    )
+    assert response.status_code == 200, response.text
+    prompt = worker.text.tokenizer("prompt").decode(worker.engine.jobs[-1].prompt.tolist())
+    assert prompt == reference(body, request_class)

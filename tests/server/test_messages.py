@@ -326,7 +326,7 @@ def test_another_servers_search_is_shown_as_a_call_and_its_result():
     ]
     _, called, found, reply = chat_request(PATH, messages=[*HELLO, {"role": "assistant", "content": blocks}]).messages
     assert called.tool_calls[0].function.arguments == {"query": "frost"}
-    assert (found.role, found.content, reply.content) == ("tool", '{"result":[{"title":"May"}]}', "In May.")
+    assert (found.role, found.content, reply.content) == ("tool", ['{"result":[{"title":"May"}]}'], ["In May."])
 
 
 def change(kind, **tool):
@@ -390,5 +390,5 @@ def test_a_system_turn_can_expire_and_set_the_effort():
     reminder = {"role": "system", "content": "Late.", "clear_at": "next_user_message"}
     effort = {"role": "system", "output_config": {"effort": "max"}}
     request = chat_request(PATH, messages=[*HELLO, effort, reminder], output_config={"effort": "low"})
-    assert ([message.content for message in request.messages], request.effort) == (["Hello", "Late."], "max")
+    assert ([message.content for message in request.messages], request.effort) == ([["Hello"], ["Late."]], "max")
     assert "Late." not in str(chat_request(PATH, messages=[*HELLO, reminder, USE, result()]).messages)

@@ -440,7 +440,7 @@ def test_a_configuration_update_removes_tools_and_overrides_the_effort(v4):
     request = chat_request(PATH, input=[QUESTION, update], tools=TOOLS)
     assert ([tool.name for tool in request.callable_tools], request.wants_thinking) == (["weather"], False)
     assert request.tools == chat_request(PATH, input=[QUESTION], tools=TOOLS).tools
-    assert "maps.find, patch" in request.messages[-1].content
+    assert "maps.find, patch" in request.messages[-1].content[0]
 
 
 def test_the_model_goes_on_from_reasoning_that_ends_the_input(v4):

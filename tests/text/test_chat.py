@@ -344,12 +344,24 @@ CALLS = {"tool_calls": [call("", {"input": "x"})]}
 @pytest.mark.parametrize(
     ("variant", "standard"),
     [
-        (message("user", [PICTURE, {"type": "input_text", "text": "A"}]), message("user", f"{MEDIA_NOTE}\nA")),
-        (message("user", [{"type": "input_audio"}, {"type": "file"}]), message("user", f"{MEDIA_NOTE}\n{MEDIA_NOTE}")),
+        (message("user", [PICTURE, {"type": "input_text", "text": "A"}]), message("user", f"{MEDIA_NOTE}\n\nA")),
+        (
+            message("user", [{"type": "input_audio"}, {"type": "file"}]),
+            message("user", f"{MEDIA_NOTE}\n\n{MEDIA_NOTE}"),
+        ),
         (message("user", [{"type": "poll", "id": "1", "votes": 2}]), message("user", '[poll: {"votes":2}]')),
-        (message("tool", ["A", PICTURE]), message("tool", f"A\n{MEDIA_NOTE}")),
+        (message("tool", ["A", PICTURE]), message("tool", f"A\n\n{MEDIA_NOTE}")),
         (message("tool", None), message("tool", "")),
         (message("tool", [{"litres": 2}]), message("tool", '[{"litres":2}]')),
+        *(
+            (message("tool", records), message("tool", json.dumps(records, separators=(",", ":"))))
+            for records in (
+                [{"type": "file", "name": "a.py"}, {"type": "dir", "name": "src", "id": 7}],
+                [{"text": "Rain.", "author": "A"}],
+                [{"type": "text", "column": "title"}],
+            )
+        ),
+        (message("tool", [{"type": "file", "file": {"file_data": "AAAA"}}]), message("tool", MEDIA_NOTE)),
         (message("function", {"litres": 2}, name="f"), message("tool", '{"litres":2}')),
         (message("assistant", None, refusal="No."), message("assistant", "No.")),
         (

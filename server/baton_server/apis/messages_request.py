@@ -114,7 +114,7 @@ def _messages(request: api.CountTokensRequest, tools: ToolSet) -> list[Json]:
     history = ChatHistory()
     system = [block.text for block in request.system if not block.text.startswith(BILLING_HEADER)]
     if any(system):
-        history.add_message("system", "\n".join(system))
+        history.add_message("system", system)
     for role, turns in groupby(_visible_turns(request.messages), lambda turn: turn[0]):  # merge turns of one role
         blocks = [block for _, content in turns for block in content]
         if role == "assistant":
@@ -149,7 +149,7 @@ def _add_assistant_blocks(history: ChatHistory, blocks: list[api.Block], tools: 
             if block.content:
                 _add_client_blocks(history, "user", [block], tools)
         elif not isinstance(block, api.FallbackBlock):
-            history.assistant.texts.append(_read_blocks([block], tools)[0])
+            history.assistant.texts.extend(_read_blocks([block], tools)[0])
 
 
 def _add_client_blocks(history: ChatHistory, role: str, blocks: list[api.Block], tools: ToolSet) -> None:
@@ -165,14 +165,16 @@ def _add_client_blocks(history: ChatHistory, role: str, blocks: list[api.Block],
 
 def _add_result(history: ChatHistory, result: api.ToolResultBlock | api.ServerResultBlock, tools: ToolSet) -> None:
     if isinstance(result, api.ServerResultBlock):
-        history.add_result(result.tool_use_id, exact_json.dumps(readable_fields({"result": result.content})).decode())
+        history.add_result(result.tool_use_id, [exact_json.dumps(readable_fields({"result": result.content})).decode()])
         return
-    text, loads = _read_blocks(result.content, tools)
-    history.add_result(result.tool_use_id, f"Error: {text}" if result.is_error else text, loads)
+    texts, loads = _read_blocks(result.content, tools)
+    if result.is_error:
+        texts[:1] = ["Error: " + "".join(texts[:1])]
+    history.add_result(result.tool_use_id, texts, loads)
 
 
-def _read_blocks(blocks: Sequence[api.Block], tools: ToolSet) -> tuple[str, list[str]]:
-    """Return the text of the blocks and the names of the tools that they load. Their changes are applied to `tools`."""
+def _read_blocks(blocks: Sequence[api.Block], tools: ToolSet) -> tuple[list[str], list[str]]:
+    """Return the blocks' texts and the names of the tools that they load. Their changes are applied to `tools`."""
     texts, loads, announces_tools = [], [], False
     for block in _with_tool_changes(blocks):
         if isinstance(block, api.ToolReferenceBlock):
@@ -188,7 +190,7 @@ def _read_blocks(blocks: Sequence[api.Block], tools: ToolSet) -> tuple[str, list
             tools.removed.discard(block.tool.label)
             loads.append(block.tool.label)
             announces_tools = True
-    return "\n".join([*texts, TOOLS_ADDED] if announces_tools else texts), loads
+    return [*texts, TOOLS_ADDED] if announces_tools else texts, loads
 
 
 def _with_tool_changes(blocks: Sequence[api.Block]) -> Iterator[api.Block]:

@@ -130,8 +130,12 @@ def _response_format(text_format: api.TextFormat) -> Json:
     return {"type": text_format.type}
 
 
+def _texts(parts: Iterable[api.Part]) -> list[str]:
+    return [part.text for part in parts]
+
+
 def _text(parts: Iterable[api.Part]) -> str:
-    return "\n".join(part.text for part in parts)
+    return "\n".join(_texts(parts))
 
 
 def _is_only_reasoning(message: Json) -> bool:
@@ -146,7 +150,7 @@ def _is_preamble(item: api.Item) -> bool:
 def _messages(request: api.ResponsesRequest, tools: ResponsesToolSet) -> list[Json]:
     history = ChatHistory()
     if instructions := list(filter(None, [request.instructions, _VERBOSITY_INSTRUCTIONS.get(request.text.verbosity)])):
-        history.add_message("system", "\n\n".join(instructions))
+        history.add_message("system", ["\n\n".join(instructions)])
     preamble_length = len(list(takewhile(_is_preamble, request.input)))
     for index, item in enumerate(request.input):
         if isinstance(item, api.AdditionalToolsItem) and index < preamble_length:
@@ -159,11 +163,11 @@ def _messages(request: api.ResponsesRequest, tools: ResponsesToolSet) -> list[Js
 def _add_item(history: ChatHistory, item: api.Item, tools: ResponsesToolSet) -> None:
     match item:
         case api.MessageItem(role="assistant"):
-            history.assistant.texts.append(_text(item.content))
+            history.assistant.texts.extend(_texts(item.content))
         case api.MessageItem():
-            history.add_message(item.role, _text(item.content))
+            history.add_message(item.role, _texts(item.content))
         case api.AgentMessageItem():
-            history.add_message("user", f"[A message from the agent {item.author}]\n{_text(item.content)}")
+            history.add_message("user", [f"[A message from the agent {item.author}]\n{_text(item.content)}"])
         case api.ReasoningItem():
             reasoning = _text(item.content) or unpack_reasoning(item.encrypted_content) or _text(item.summary)
             history.assistant.reasoning.append(reasoning)
@@ -173,12 +177,12 @@ def _add_item(history: ChatHistory, item: api.Item, tools: ResponsesToolSet) -> 
             arguments = {CUSTOM_ARGUMENT: item.input}
             history.assistant.add_call(item.call_id, function_name(item.namespace, item.name), arguments)
         case api.CallOutputItem():
-            history.add_result(item.call_id, _text(item.output))
+            history.add_result(item.call_id, _texts(item.output))
         case api.ToolSearchCallItem():
             history.assistant.add_call(item.call_id, TOOL_SEARCH, item.arguments)
         case api.ToolSearchOutputItem():
             found = tools.load(item.tools)
-            history.add_result(item.call_id, "" if found else "No tools were found.", found)
+            history.add_result(item.call_id, [] if found else ["No tools were found."], found)
         case api.AdditionalToolsItem():
             _announce_tools(history, tools.load(item.tools), [])
         case api.ConfigurationItem():
@@ -189,9 +193,9 @@ def _add_item(history: ChatHistory, item: api.Item, tools: ResponsesToolSet) -> 
 
 def _announce_tools(history: ChatHistory, added: list[str], removed: list[str]) -> None:
     if removed:
-        history.add_message("system", tools_removed(removed))
+        history.add_message("system", [tools_removed(removed)])
     if added:
-        history.add_message("system", TOOLS_ADDED, added)
+        history.add_message("system", [TOOLS_ADDED], added)
 
 
 def _add_other_item(history: ChatHistory, item: Json) -> None:
@@ -200,10 +204,10 @@ def _add_other_item(history: ChatHistory, item: Json) -> None:
     if kind.endswith("_output"):
         is_picture = kind == "computer_call_output"
         text = MEDIA_NOTE if is_picture else exact_json.dumps(readable_fields(item)).decode()
-        history.add_result(str(call_id or item.get("id")), text)
+        history.add_result(str(call_id or item.get("id")), [text])
     elif isinstance(call_id, str):
         history.assistant.add_call(call_id, kind.removesuffix("_call"), readable_fields(item | {"status": None}))
     elif kind.endswith("_call"):
         history.assistant.texts.append(note_for(item))
     else:
-        history.add_message("user", _COMPACTION_NOTE if kind == "compaction" else note_for(item))
+        history.add_message("user", [_COMPACTION_NOTE if kind == "compaction" else note_for(item)])

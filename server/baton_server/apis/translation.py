@@ -43,7 +43,7 @@ class AssistantTurn:
         self.call_ids.add(call_id)
 
     def as_messages(self) -> list[Json]:
-        message: Json = {"role": "assistant", "content": "\n".join(self.texts)}
+        message: Json = {"role": "assistant", "content": _content(self.texts)}
         if reasoning := "\n".join(filter(None, self.reasoning)):
             message["reasoning_content"] = reasoning
         if self.calls:
@@ -66,12 +66,12 @@ class ChatHistory:
             self._entries.append(self._last_turn)
         return self._last_turn
 
-    def add_message(self, role: str, text: str, loads: list[str] | None = None) -> None:
+    def add_message(self, role: str, texts: list[str], loads: list[str] | None = None) -> None:
         """`loads` names the tools whose definitions the model reads at the end of this message."""
-        self._entries.append(_message(role, text, loads))
+        self._entries.append(_message(role, texts, loads))
 
-    def add_result(self, call_id: str, text: str, loads: list[str] | None = None) -> None:
-        result = _message("tool", text, loads) | {"tool_call_id": call_id}
+    def add_result(self, call_id: str, texts: list[str], loads: list[str] | None = None) -> None:
+        result = _message("tool", texts, loads) | {"tool_call_id": call_id}
         if call_id in self._last_turn.call_ids:
             self._last_turn.results.append(result)
         else:
@@ -82,8 +82,13 @@ class ChatHistory:
         return [message for group in groups for message in group]
 
 
-def _message(role: str, text: str, loads: list[str] | None) -> Json:
-    return {"role": role, "content": text} | ({"tool_references": loads} if loads else {})
+def _message(role: str, texts: list[str], loads: list[str] | None) -> Json:
+    return {"role": role, "content": _content(texts)} | ({"tool_references": loads} if loads else {})
+
+
+def _content(texts: list[str]) -> str | list[str]:
+    """Several text parts stay a list, because only the worker knows how the model's chat format joins them."""
+    return texts if len(texts) > 1 else "".join(texts)
 
 
 class ToolSet:

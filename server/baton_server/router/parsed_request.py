@@ -152,7 +152,9 @@ def _min_prompt_tokens(request: ChatRequest) -> int:
     schemas = [function.parameters for function in functions if not function.defer_loading or function.name in loaded]
     arguments = [_parse_arguments(call.arguments) for call in calls]
     references = sum(len(message.tool_references) for message in request.messages)
-    return len(request.messages) + len(calls) + references + _count_values(schemas + arguments) // MAX_VALUES_PER_TOKEN
+    later_parts = sum(len(message.content[1:]) for message in request.messages if message.content)
+    values = _count_values(schemas + arguments) + later_parts
+    return len(request.messages) + len(calls) + references + values // MAX_VALUES_PER_TOKEN
 
 
 def _parse_arguments(arguments: str | Json) -> Any:

@@ -23,7 +23,8 @@ def place_tools(messages: list[Message], functions: list[Function]) -> tuple[lis
 
     def with_definitions(message: Message) -> Message:
         # GLM-5.2's template writes a tool reference in this form. The other models have no form of their own.
-        lines = [message.content, "<tools>", *map(define, message.tool_references), "</tools>"]
-        return message.model_copy(update={"content": "\n".join(filter(None, lines))})
+        *earlier, last = message.content or [""]
+        lines = [last, "<tools>", *map(define, message.tool_references), "</tools>"]
+        return message.model_copy(update={"content": [*earlier, "\n".join(filter(None, lines))]})
 
     return [with_definitions(message) if message.tool_references else message for message in messages], listed

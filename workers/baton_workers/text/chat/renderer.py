@@ -81,7 +81,7 @@ class ChatRenderer:
     def _convert_message(self, message: Message) -> Json:
         """Return the message as templates expect it, with the client's strings escaped."""
         escape = self._escape
-        content, reasoning = message.content or "", message.reasoning_content or message.reasoning
+        content, reasoning = self._text_of(message), message.reasoning_content or message.reasoning
         if inline := self._inline_reasoning(message):
             reasoning, content = inline[0] or reasoning, inline[1] or ""
         role = "system" if message.role == "developer" else message.role
@@ -96,13 +96,16 @@ class ChatRenderer:
             converted["tool_calls"] = [self._convert_call(call) for call in message.tool_calls]
         return converted
 
+    def _text_of(self, message: Message) -> str:
+        return self.template.part_separator.join(message.content or ())
+
     def _convert_call(self, call: ToolCall) -> Json:
         name, arguments = self._escape(call.function.name), self._escaped(_arguments(call.function.arguments))
         return {"id": self._escape(call.id), "type": call.type, "function": {"name": name, "arguments": arguments}}
 
     def _inline_reasoning(self, message: Message) -> tuple[str, str | None] | None:
         """Split assistant content that starts with `<think>` into reasoning and content (None if it is unclosed)."""
-        content = (message.content or "").lstrip()
+        content = self._text_of(message).lstrip()
         if not (self.template.supports_reasoning and message.role == "assistant" and content.startswith(THINK)):
             return None
         reasoning, closed, content = content.removeprefix(THINK).partition(END_THINK)

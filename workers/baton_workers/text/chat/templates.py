@@ -35,6 +35,7 @@ class ChatTemplate:
     supports_reasoning: bool  # the output may start with a reasoning block
     trained_on_tools: bool = True  # false if Baton has to teach the model a tool-call format in the prompt
     source: str | None = None  # None for a built-in format
+    part_separator: str = "\n"  # what joins the text parts of one message
 
 
 def select_template(folder: Path, settings: ModelSettings, tokenizer_config: Json, config: Json) -> ChatTemplate | None:
@@ -54,9 +55,9 @@ def select_template(folder: Path, settings: ModelSettings, tokenizer_config: Jso
         return ChatTemplate(render_v32, ToolCallFormat.DSML, supports_reasoning=True)
     if config.get("model_type") == "deepseek_v4":
         render = partial(render_v4, effort_prompts_for(config))
-        return ChatTemplate(render, ToolCallFormat.DSML_V4, supports_reasoning=True)
+        return ChatTemplate(render, ToolCallFormat.DSML_V4, supports_reasoning=True, part_separator="\n\n")
     if config.get("model_type") == "deepseek_v41":
-        return ChatTemplate(render_v41, ToolCallFormat.DSML_V41, supports_reasoning=True)
+        return ChatTemplate(render_v41, ToolCallFormat.DSML_V41, supports_reasoning=True, part_separator="\n\n")
     return None
 
 
