@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from testkit.client import error_of, non_streaming, stream, text_of
 from testkit.cluster import wait_until
 from testkit.mock_worker import expected_text
@@ -113,6 +115,23 @@ def test_a_stream_does_not_resume_on_a_worker_with_a_shorter_context_that_joined
         assert text_of(events.result()) == expected_text(1, 8)
     assert not short.received
     assert second.received[0][1]["disaggregated_params"]["max_model_len"] == 4096
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_a_stream_waits_for_a_worker_with_its_context_length_before_it_takes_a_shorter_one(servers, restarts):
+    first, short = servers.worker("both"), servers.worker("both")
+    router = servers.router(first, short, routing="round-robin", retry_seconds=100 if restarts else 0.5)
+    first.faults.append(("hang", 3))
+    with ThreadPoolExecutor() as threads:
+        events = threads.submit(stream, router, prompt="Hello", seed=1)
+        wait_until(lambda: first.bytes_streamed, "the stream to begin")
+        short.info.max_model_len = 5
+        wait_until(lambda: router.http.get("/v1/models").json()["data"][0]["max_model_len"] == 5, "the next poll")
+        first.stop()
+        wait_until(lambda: router.metric("baton:retries_total"), "the router to notice")
+        resumer = servers.worker("both", first.port) if restarts else short
+        assert text_of(events.result()) == expected_text(1, 8)
+    assert (len(resumer.received), len(short.received)) == (1, 0 if restarts else 1)
 
 
 def counting_resets(worker):

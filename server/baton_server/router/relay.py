@@ -122,6 +122,7 @@ class Relay:
 
     async def _first_worker(self) -> WorkerClient:
         """Select a decode worker that probably has the prompt cached or, failing that, a worker for the prefill."""
+        self.requests.max_model_len = 0  # Nothing has been generated, so any worker will do.
         workers = await self._candidates("prefill", "decode")
         self.requests.max_model_len = self.pool.max_model_len
         avoided = self.retries.full | self.retries.failed
@@ -135,17 +136,23 @@ class Relay:
     async def _candidates(self, role: Role, *later: Role) -> list[WorkerClient]:
         """Wait until `role` and the `later` roles all have a ready worker, and return the usable workers for `role`."""
         self.worker = None
-        while not all(self.pool.ready(need, "both") for need in (role, *later)):
+        while not (ready := self._ready(role)) or not all(self.pool.ready(need, "both") for need in later):
             await self.pool.wait(role, *later)
-        ready = self.pool.ready(role, "both")
         if self.fingerprint is not None and self.fingerprint != pool_fingerprint(ready[0].info):
             raise ApiError(503, "The workers now serve another model than the one that began this response.")
-        # A worker with a shorter context may have joined since the request began. It would end the output early.
-        long_enough = [worker for worker in ready if worker.info.max_model_len >= self.requests.max_model_len]
-        usable = self.retries.usable(long_enough or ready)
+        usable = self.retries.usable(ready)
         if not usable:
             raise ApiError(429, f"Every {role} worker's queue is full.", code="queue_full")
         return usable
+
+    def _ready(self, role: Role) -> list[WorkerClient]:
+        """The ready workers for `role`, without those that have a shorter context than this request began with.
+
+        Those would end its output early. They get it only if no other worker comes back within `retry_seconds`.
+        """
+        ready = self.pool.ready(role, "both")
+        long_enough = [worker for worker in ready if worker.info.max_model_len >= self.requests.max_model_len]
+        return ready if ready and not long_enough and self.retries.out_of_time() else long_enough
 
     def _assign(self, worker: WorkerClient) -> WorkerClient:
         self.worker = worker

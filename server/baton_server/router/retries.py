@@ -74,7 +74,7 @@ class Retries:
         if error.began:
             self._failures += 1
             self._stalled_since = time.monotonic()
-        elif self._out_of_time():
+        elif self.out_of_time():
             raise ApiError(503, "No worker accepts the request.", code="no_worker")
         if self._failures > self._settings.max_retries:
             raise _RetriesExhaustedError(
@@ -87,13 +87,14 @@ class Retries:
         """Handle a 429 from `worker`. None means that the queues of all workers are full."""
         if worker is not None:
             self.full.add(worker)
-        elif self.failed and not self._out_of_time():
+        elif self.failed and not self.out_of_time():
             self.full.clear()  # a request whose worker has failed waits instead of getting a 429
             await asyncio.sleep(RETRY_AFTER_SECONDS)
         else:
             raise error
 
-    def _out_of_time(self) -> bool:
+    def out_of_time(self) -> bool:
+        """Whether the request has waited `retry_seconds` for a usable worker. The first call may start that wait."""
         if self._stalled_since is None:
             self._stalled_since = time.monotonic()
         return time.monotonic() - self._stalled_since > self._settings.retry_seconds
