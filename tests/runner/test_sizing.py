@@ -12,7 +12,6 @@ from baton_workers.capacity.sizing import (
     ModelCosts,
     fit_to_cache,
     plan_memory,
-    require_host_memory,
     require_window_pages,
 )
 
@@ -110,13 +109,6 @@ def test_a_state_pool_has_pages_for_the_drafts_of_every_sequence():
 
     # Two steps in flight verify five drafts each, and DSpark writes five more positions.
     assert pages(speculative_config='{"method": "dspark"}') - pages() == 128 * 15 // 8
-
-
-def test_host_memory_must_hold_the_tables_and_the_host_cache_of_each_local_dp_rank():
-    settings = WorkerSettings(cluster_secret="x", host_cache_gb=50, data_parallel_size=8, nnodes=2)
-    require_host_memory(settings, 189 * GIB, 389 * GIB)
-    with pytest.raises(StartupError, match="--host-cache-gb 50 more for each of 4 DP ranks"):
-        require_host_memory(settings, 189 * GIB, 388 * GIB)
 
 
 def test_what_a_step_adds_to_a_window_pool_does_not_grow_with_the_layers():

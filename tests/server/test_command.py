@@ -140,9 +140,10 @@ def test_a_worker_with_more_ranks_than_gpus_is_refused():
         plan("--tensor-parallel-size 4", 2)
 
 
-def test_two_caches_on_one_gpu_must_be_given_their_size():
-    with pytest.raises(StartupError, match="two caches on GPU 0; give --num-pages"):
-        plan("--decode-tensor-parallel-size 2", 2)
+@pytest.mark.parametrize("argv", ["--decode-tensor-parallel-size 2", "--decode-data-parallel-size 2"])
+def test_workers_of_unequal_size_on_one_gpu_must_be_given_the_caches_size(argv):
+    with pytest.raises(StartupError, match="their own weights on GPU 0; give --num-pages"):
+        plan(argv, 2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps the port reserved")

@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -85,19 +85,21 @@ def make_plan(settings: ServeSettings, gpus: int, reserve: Callable[[str, int], 
         reserve(settings.host, settings.metrics_port)
     dp_ranks: list[dict[str, Any]] = []  # Each DP rank is started and supervised as a worker process of its own.
     placed: list[tuple[int, ...]] = []  # the GPUs of each DP rank
+    sizes_on: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)  # the TP and DP sizes of each GPU's workers
     layouts = select_workers(settings, gpus)
     sizes = [tp_size * dp_size for _, tp_size, dp_size in layouts]
     for (role, tp_size, dp_size), own_gpus in zip(layouts, assign_gpus(sizes, gpus), strict=True):
         layout = {"role": role, "tensor_parallel_size": tp_size, "data_parallel_size": dp_size}
         rendezvous = {"master_port": reserve(LOOPBACK, 0)} if dp_size > 1 else {}
+        for gpu in own_gpus:
+            sizes_on[gpu].add((tp_size, dp_size))
         for dp_rank in range(dp_size):
             dp_ranks.append(layout | rendezvous | {"data_parallel_rank": dp_rank})
             placed.append(own_gpus[dp_rank * tp_size : (dp_rank + 1) * tp_size])
     groups = list(dict.fromkeys(placed))  # Workers on the same GPUs share a cache process.
     for gpu in range(gpus):
-        caches_here = sum(gpu in group for group in groups)
-        if caches_here > 1 and not settings.num_pages:  # Each cache would take all of the free memory.
-            raise StartupError(f"workers of unequal size would keep two caches on GPU {gpu}; give --num-pages")
+        if len(sizes_on[gpu]) > 1 and not settings.num_pages:  # A cache would take the other worker's memory too.
+            raise StartupError(f"workers of unequal size would keep their own weights on GPU {gpu}; give --num-pages")
     caches = {group: CacheSettings(**passed_on(CacheOptions), port=reserve(LOOPBACK, 0)) for group in groups}
     first_gpus = [group[0] if group else None for group in placed]
     # Only DP rank 0 takes the GPU lock, and those of overlapping workers start at the same GPU. If they have different

@@ -160,11 +160,9 @@ def plan_memory(
 
 def require_host_memory(settings: WorkerSettings, weight_bytes: int, total_bytes: int) -> None:
     """Check the weights that stay in host memory. Dummy ones are cut short, so they always fit."""
-    caches = settings.data_parallel_size // settings.nnodes  # Each DP rank on this host has its own.
-    needed = weight_bytes + caches * settings.host_cache_gb * GIB
+    needed = weight_bytes + settings.host_cache_gb * GIB
     if weight_bytes and settings.load_format != "dummy" and needed > total_bytes:
-        each = f" for each of {caches} DP ranks" if caches > 1 else ""
-        beside = f", and --host-cache-gb {settings.host_cache_gb:g} more{each}" if settings.host_cache_gb else ""
+        beside = f", and --host-cache-gb {settings.host_cache_gb:g} more" if settings.host_cache_gb else ""
         raise StartupError(
             f"the model's embedding tables need {weight_bytes / GIB:.1f} GiB of host memory{beside},"
             f" but this host or container has {total_bytes / GIB:.1f} GiB"

@@ -1,7 +1,7 @@
 """The page manager: which sequence has which pages, and which one waits or is preempted when pages run short.
 
 An owner is a worker, or another cache that is connected to this one. Every reference to a page belongs to an allocation
-of a connected owner, to a lease, which expires, or to a pending load, which has a deadline. So no page can leak.
+of a connected owner, to a lease, which expires, or to a pending load, which ends with its copy. So no page can leak.
 
 When pages are short, the sequence with the lowest priority key gets them and the one with the highest is preempted,
 even if the two run in different workers.
