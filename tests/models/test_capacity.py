@@ -53,6 +53,7 @@ def test_v32_on_sixteen_h100s_is_one_worker_on_two_hosts(plan):
     words = shlex.split(row.partition("baton worker")[2].replace("NODE", "1"))
     settings = flags.parse(WorkerSettings, [*words, "--cluster-secret=x"])
     assert (settings.tensor_parallel_size, settings.data_parallel_size, settings.nnodes) == (8, 2, 2)
+    assert (settings.host, settings.router) == ("ADDRESS", ["http://HOST_0:8000"])
 
 
 def test_index_topk_costs_cached_tokens_and_is_in_the_command(plan):

@@ -50,7 +50,8 @@ def deployments(gpus: int, family: Family, tp_size: int | None = None, dp_size: 
             for dp in [dp_size] if dp_size else sorted({1, max(most, 1) if has_experts else 1}):
                 found += _on_one_host(tp, dp, workers=most // dp)
         elif tp in TP_SIZES and dp_size in (None, most):
-            node_flags = f"--nnodes {hosts} --node-rank NODE --master-addr HOST_0 --host ADDRESS --router URL"
+            node_flags = f"--nnodes {hosts} --node-rank NODE --master-addr HOST_0 --host ADDRESS"
+            node_flags += " --router http://HOST_0:8000"
             found.append(Deployment(f"on {hosts} hosts", tp, most, most, node_flags, subcommand="worker"))
     if not found:
         sizes = " ".join(f"{flag} {size}" for flag, size in (("-tp", tp_size), ("-dp", dp_size)) if size)
