@@ -22,6 +22,7 @@ def drafts(method):
     return "--speculative-config", json.dumps({"method": method, "num_speculative_tokens": 3})
 
 
+@pytest.mark.slow
 def test_a_tp_prefill_hands_off_to_dp_ranks_with_mtp_and_a_killed_dp_rank_loses_no_request(tmp_path):
     folder = make_mtp_checkpoint("v32", tmp_path)
     layouts = ("--prefill-tensor-parallel-size", 2, "--decode-data-parallel-size", 2)

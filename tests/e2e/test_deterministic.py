@@ -47,6 +47,7 @@ def assert_deterministic(server, lengths):
         assert generate(server, ids + tokens, max_tokens=0, echo=True)[1][-OUTPUT_TOKENS:] == logprobs, "when scored"
 
 
+@pytest.mark.slow
 def test_three_cpu_ranks_are_deterministic_and_admit_no_worker_without_the_flag(tmp_path):
     flags = ("--model", make_checkpoint("v32", tmp_path), "--device=cpu", "--num-pages=64", NGRAM)
     with Cluster() as cluster:

@@ -56,6 +56,7 @@ def assert_changes_no_output(router, plain, expected):
 
 
 @pytest.mark.parametrize("folder", ["v41"], indirect=True)
+@pytest.mark.slow
 def test_two_caches_two_tp_ranks_and_a_killed_worker_change_no_output(folder, plain, expected):
     flags = ("--model", folder, *EXACT, *DSPARK)
     with Cluster() as cluster:

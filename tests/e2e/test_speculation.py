@@ -27,6 +27,7 @@ def accepted(worker):
     return worker.metric("baton:spec_decode_num_accepted_tokens_total")
 
 
+@pytest.mark.slow
 def test_mtp_changes_no_output_with_two_caches_two_ranks_and_a_killed_worker(tmp_path):
     flags = ("--model", make_mtp_checkpoint("v32", tmp_path), *EXACT)
     with Cluster() as cluster:
