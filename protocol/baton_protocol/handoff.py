@@ -14,7 +14,7 @@ from baton_protocol.schema import Schema
 
 HANDOFF_FIELDS = ("disaggregated_params", "prompt_token_ids_b64", "prompt_token_ids")  # clients may not send these
 CREATED_HEADER = "x-baton-created"  # the response's `created` time, which must be the same on every worker
-STATS_HEADER = "x-baton-stats"  # a `RequestStats`, on a successful response to a router, unless `ids_first`
+STATS_HEADER = "x-baton-stats"  # a `RequestStats`, on each successful response but an `ids_first` one
 IDS_FIRST = b'{"prompt_token_ids_b64":"'  # the start of an `ids_first` response and of a request with token ids
 LINE_END = b"\n"  # separates the choices of an `ids_first` response, if there are several
 

@@ -37,8 +37,8 @@ def wait_and_launch_dependents() -> None:
 def launch_dependents_early() -> None:
     """Let the next kernel start before this one's wait. That gives the GEMM after a short kernel time to load weights.
 
-    This kernel must still wait. Let K be the latest earlier kernel that did not call this function. Before its own
-    wait, the next kernel may read only the outputs of the kernels before K.
+    This kernel must still wait. Take the latest earlier kernel that did not call this function. Before its own
+    wait, the next kernel may read only the outputs of the kernels before that one.
     """
     if cuda_capability_geq(MIN_CAPABILITY):
         gdc_launch_dependents()

@@ -128,7 +128,8 @@ def _shrink(request: BaseModel, max_model_len: int) -> Json:
     """Drop unknown fields at every depth. Raises a 400 if a chat cannot fit in the context with any tokenizer.
 
     A worker that parses a million JSON values stalls all of its streams. After this function, the number of values in
-    a chat is bounded by a small multiple of the context length.
+    a chat is bounded by a small multiple of the context length. The schemas of deferred tools that no message loads are
+    the exception: they are not in the prompt, so only the limits on tools and on the body's size bound them.
     """
     if isinstance(request, ChatRequest):
         if request.tool_choice == "none":

@@ -149,8 +149,12 @@ class WorkerRequests:
         return self._body(ids, per_choice[0] if len(per_choice) == 1 else per_choice, stream=self._generation.stream)
 
     def _params(self, request_type: RequestType, disagg_id: str, retried: bool) -> Json:
-        params = {"request_type": request_type, "disagg_request_id": disagg_id, "retried": retried}
-        return params | {"max_model_len": self.max_model_len}
+        return {
+            "request_type": request_type,
+            "disagg_request_id": disagg_id,
+            "retried": retried,
+            "max_model_len": self.max_model_len,
+        }
 
     def _body(self, prompt: bytes, params: Json | list[Json], *, stream: bool) -> bytes:
         return _merged(prompt, self._fields, orjson.dumps({"stream": stream, "disaggregated_params": params}))

@@ -83,9 +83,8 @@ def needed_distances(plan: StepPlan, inputs: StepInputs) -> NDArray[np.int32]:
     """`Batch.distances`. A token that must run every layer gets the most negative distance."""
     distances = np.full(inputs.num_tokens, np.iinfo(np.int32).min, np.int32)
     for start, chunk in zip(inputs.chunk_starts, plan.chunks, strict=True):
-        for first, stop in reversed(
-            chunk.needed_windows
-        ):  # so that each token gets the first window that ends after it
+        # Earlier windows overwrite later ones, so each token gets the first window that ends after it.
+        for first, stop in reversed(chunk.needed_windows):
             positions = np.arange(chunk.start, min(stop, chunk.start + len(chunk.tokens)))
             distances[start : start + len(positions)] = first - positions
     return distances

@@ -193,7 +193,7 @@ class XmlArgumentParser:
 
         if streams:
             self._emit('"')
-        is_json = "string" not in types if is_string is None else not is_string
+        is_json = ("string" not in types) if is_string is None else not is_string
         is_complete = yield from self._read_value(write, value, is_json)
         if streams:
             self._emit('"' if is_complete else "")
