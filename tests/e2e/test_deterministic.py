@@ -43,7 +43,10 @@ def assert_deterministic(server, lengths):
     assert [generate(server, ids) for ids in prompts] == alone, "after a prefix hit"
     with ThreadPoolExecutor(len(prompts)) as threads:
         assert list(threads.map(lambda ids: generate(server, ids, cache_salt="new"), prompts)) == alone, "in a batch"
-    for ids, (tokens, logprobs) in zip(prompts, alone, strict=True):
+    # V4.1 skips layers for the first branch, except at the branch point and the end. The second then hits there.
+    branches = [prompts[-1][: lengths[-1] // 7] + prompt(lengths[-1] * 3 // 7, seed) for seed in (1, 2)]
+    outputs = alone + [generate(server, ids) for ids in branches]
+    for ids, (tokens, logprobs) in zip(prompts + branches, outputs, strict=True):
         assert generate(server, ids + tokens, max_tokens=0, echo=True)[1][-OUTPUT_TOKENS:] == logprobs, "when scored"
 
 

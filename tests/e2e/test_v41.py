@@ -69,11 +69,14 @@ def test_a_system_prompt_hits_from_its_second_use_and_a_next_turn_at_once(served
     served.wait_idle()
 
 
-def test_a_system_prompt_hits_after_one_chunk_has_skipped_the_tokens_between_it_and_the_end(folder):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_system_prompt_hits_after_one_chunk_has_skipped_the_tokens_between_it_and_the_end(folder, device):
     system = [TURN, *prompt(140, seed=1), TURN]
     first, other = ([*system, *prompt(520, seed), TURN, 5, 6] for seed in (1, 2))
     with Cluster() as cluster:
-        served = cluster.serve(folder, *EXACT[:-1], 1024, "--colocated", 1, "--num-pages", 16)
+        exact = ("--device", device, "--dtype", "float32", "--kv-cache-dtype", "unquantized")
+        sizes = ("--max-num-batched-tokens", 1024, "--max-num-seqs", 4, "--num-pages", 16)
+        served = cluster.serve(folder, *exact, *sizes, "--colocated", 1)
         assert [cached_tokens(served, folder, ids) for ids in (first, other)] == [0, 128]
 
 
