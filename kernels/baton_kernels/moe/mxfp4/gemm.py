@@ -30,6 +30,7 @@ class Mxfp4Config(NamedTuple):
     min_k_blocks: int  # if K has fewer blocks than this, a CTA takes several N tiles
     warps: int = 4
     l2_depth: int = 0  # for `small_m.py`
+    registers: int = 128  # for `small_m.py`: the limit for a thread, which decides how many warps are resident
 
 
 # MMA_SYNC_BLOCK_M selects the kernel of `small_m.py`.
@@ -39,9 +40,11 @@ CONFIGS = {  # of the gate and up projection, and of the down projection
     SMALL_BLOCK_M: (Mxfp4Config(64, 4, 1), Mxfp4Config(128, 3, 8)),
     LARGE_BLOCK_M: (Mxfp4Config(128, 3, 1), Mxfp4Config(128, 3, 8)),
 }
-# A gate and up projection of few experts takes as long as one warp's loop over K. Up to this many weight rows for each
-# SM, a warp therefore takes half as many rows, and its weights are prefetched.
-FEW_EXPERTS_CONFIG, FEW_EXPERTS_ROWS_PER_SM = Mxfp4Config(64, 2, 1, warps=4, l2_depth=4), 768
+# A gate and up projection of few, narrow experts takes as long as one warp's loop over K, so a warp takes half as many
+# rows. The keys are the most weight rows for each SM. With the fewest, the weights are prefetched into L2. With more,
+# it is faster to have a fifth CTA on each SM.
+FEW_EXPERTS_CONFIGS = {128: Mxfp4Config(64, 2, 1, l2_depth=4), 768: Mxfp4Config(64, 2, 1, registers=96)}
+MAX_NARROW_N = 1024
 
 
 @triton.jit(do_not_specialize=["tokens", "pairs_per_token"])
@@ -118,9 +121,9 @@ class Mxfp4Gemm:
             sm90.mxfp4_gemm_sm90[(self._num_sms,)](self._counter, x, descriptor, *arguments, launch_pdl=True)
             return out
         config = CONFIGS[lists.block_m][0 if gated else 1]
-        has_few_experts = lists.expected_tiles * n <= FEW_EXPERTS_ROWS_PER_SM * self._num_sms
-        if gated and lists.block_m == MMA_SYNC_BLOCK_M and has_few_experts:
-            config = FEW_EXPERTS_CONFIG
+        if gated and lists.block_m == MMA_SYNC_BLOCK_M and n <= MAX_NARROW_N:
+            rows_per_sm = lists.expected_tiles * n / self._num_sms
+            config = next((each for most, each in FEW_EXPERTS_CONFIGS.items() if rows_per_sm <= most), config)
         n_tiles, max_tiles = n // config.block_n, ceil_div(config.min_k_blocks, k_blocks)
         tiles_per_cta = max(count for count in range(1, max_tiles + 1) if n_tiles % count == 0)
         grid, tiles = (1, n_tiles // tiles_per_cta, len(lists.tiles)), (lists.block_m, config.block_n, tiles_per_cta)
@@ -128,7 +131,7 @@ class Mxfp4Gemm:
         if lists.block_m == MMA_SYNC_BLOCK_M:
             depths = math.gcd(config.stages, k_blocks), config.l2_depth
             small_m.mxfp4_gemm_small_m[grid](
-                x, units, *arguments, *tiles, *depths, self._k_width, maxnreg=small_m.REGISTERS, **options
+                x, units, *arguments, *tiles, *depths, self._k_width, maxnreg=config.registers, **options
             )
         else:
             _mxfp4_gemm[grid](x, units, *arguments, *tiles, config.stages, **options)

@@ -13,7 +13,6 @@ from baton_kernels.common import pdl
 from baton_kernels.moe.dispatch import find_tile, read_tile
 from baton_kernels.moe.mxfp4.layout import GROUP, GROUPS, dequantize, store_result
 
-REGISTERS = 128  # lets all the warps of a typical decode step be resident at once
 # The consecutive values of a row that a thread loads. With 4, each MMA sums the same 16 products as a WGMMA of the
 # other kernels, and so gives their bits. That takes twice as many loads.
 FASTEST_K_WIDTH, WGMMA_ORDER_K_WIDTH = 8, 4
