@@ -8,6 +8,7 @@ rank, because its queries have the longest contexts.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import statistics
@@ -71,13 +72,13 @@ def main() -> None:
     own_tokens = ranks.shard(config["vocab_size"])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        with local_engine(Path(folder), Groups(tensor=ranks, experts=ranks), **FLAGS) as engine:
-            _prompt_ms(engine, min(PROMPTS), own_tokens, random)
-            for tokens in PROMPTS:
-                split = _prompt_ms(engine, tokens, own_tokens, random)
-                with without:
-                    unsplit = _prompt_ms(engine, tokens, own_tokens, random)
-                print(f"{tokens} tokens: {split:.0f} ms with {feature}, {unsplit:.0f} ms without", flush=True)
+        # Each variant has its own engine, because a CUDA graph replays what was captured at start-up.
+        for label, variant in ("with", contextlib.nullcontext()), ("without", without):
+            with variant, local_engine(Path(folder), Groups(tensor=ranks, experts=ranks), **FLAGS) as engine:
+                _prompt_ms(engine, min(PROMPTS), own_tokens, random)
+                for tokens in PROMPTS:
+                    ms = _prompt_ms(engine, tokens, own_tokens, random)
+                    print(f"{tokens} tokens: {ms:.0f} ms {label} {feature}", flush=True)
 
 
 if __name__ == "__main__":
