@@ -43,7 +43,7 @@ def assert_deterministic(server, lengths):
     assert [generate(server, ids) for ids in prompts] == alone, "after a prefix hit"
     with ThreadPoolExecutor(len(prompts)) as threads:
         assert list(threads.map(lambda ids: generate(server, ids, cache_salt="new"), prompts)) == alone, "in a batch"
-    # V4.1 skips layers for the first branch, except at the branch point and the end. The second then hits there.
+    # Two prompts share a prefix with the longest. For the first, V4.1 skips layers between that prefix and the end.
     branches = [prompts[-1][: lengths[-1] // 7] + prompt(lengths[-1] * 3 // 7, seed) for seed in (1, 2)]
     outputs = alone + [generate(server, ids) for ids in branches]
     for ids, (tokens, logprobs) in zip(prompts + branches, outputs, strict=True):

@@ -30,7 +30,7 @@ class Mxfp4Config(NamedTuple):
     min_k_blocks: int  # if K has fewer blocks than this, a CTA takes several N tiles
     warps: int = 4
     l2_depth: int = 0  # for `small_m.py`
-    registers: int = 128  # for `small_m.py`: the limit for a thread, which decides how many warps are resident
+    registers: int = 128  # for `small_m.py`: the register limit per thread, which decides the occupancy
 
 
 # MMA_SYNC_BLOCK_M selects the kernel of `small_m.py`.
@@ -40,9 +40,9 @@ CONFIGS = {  # of the gate and up projection, and of the down projection
     SMALL_BLOCK_M: (Mxfp4Config(64, 4, 1), Mxfp4Config(128, 3, 8)),
     LARGE_BLOCK_M: (Mxfp4Config(128, 3, 1), Mxfp4Config(128, 3, 8)),
 }
-# A gate and up projection of few, narrow experts takes as long as one warp's loop over K, so a warp takes half as many
-# rows. The keys are the most weight rows for each SM. With the fewest, the weights are prefetched into L2. With more,
-# it is faster to have a fifth CTA on each SM.
+# With few active experts whose N is at most MAX_NARROW_N, the gate and up projection is bound by the latency of the
+# loop over K. These configs therefore give a warp 16 weight rows instead of 32. Each is used up to the number of active
+# weight rows per SM that is its key. The first prefetches into L2, and the second raises occupancy from 4 CTAs to 5.
 FEW_EXPERTS_CONFIGS = {128: Mxfp4Config(64, 2, 1, l2_depth=4), 768: Mxfp4Config(64, 2, 1, registers=96)}
 MAX_NARROW_N = 1024
 
