@@ -139,6 +139,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32, help="decode batch size")
     parser.add_argument("--context", type=int, default=8192, help="context length of each decoded sequence")
     parser.add_argument("--prefill-tokens", type=int, default=32768)
+    parser.add_argument("--max-model-len", type=int, help="the engine's context limit; by default the model's own")
     parser.add_argument("--backend", default="auto", help="attention backend; `baton` uses only Baton's sparse kernels")
     parser.add_argument("--profile", action="store_true", help="print the GPU's time by kernel")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
@@ -148,7 +149,7 @@ def main() -> None:
     if not torch.cuda.is_available() and (args.profile or not args.model):
         parser.error("the default model and --profile need a GPU; give a small --model to try the benchmark on the CPU")
     flags = {"decode_backend": args.backend, "prefill_backend": args.backend, "max_num_seqs": args.batch}
-    flags["deterministic"] = args.deterministic
+    flags |= {"deterministic": args.deterministic, "max_model_len": args.max_model_len}
     config = v4_flash_shard() if args.v4 else v41_flash_shard() if args.v41 else slice_config(args.layers)
     try:
         with tempfile.TemporaryDirectory() as folder:

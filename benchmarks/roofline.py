@@ -22,7 +22,7 @@ from baton_workers.models.families.base import DecoderFamily
 from baton_workers.models.families.deepseek_v4 import DeepseekV4Config
 from baton_workers.models.interface import Family, Model, Placement
 from baton_workers.models.moe import Moe, MoeSpec
-from baton_workers.models.quant.block_fp8 import BlockFp8, DequantizedFp8
+from baton_workers.models.quant.block_fp8 import BlockFp8
 from baton_workers.parallel.groups import Groups
 from benchmarks.timing import FLOPS_PER_US
 
@@ -75,9 +75,7 @@ def _v4_decode_bytes(
     weights = 0.0
     for name, tensor in family.manifest(Groups()).items():
         if name != config.names.embedding and not name.endswith("tid2eid"):  # a token reads only one row of these
-            # The floor is that of the checkpoint's fp8, even where Baton widens it.
-            is_widened = isinstance(tensor.format, DequantizedFp8)
-            size = tensor.shard_numel if is_widened else tensor.shard_bytes(placement.device, placement.dtype)
+            size = tensor.shard_bytes(placement.device, placement.dtype)
             weights += size * (experts_used / config.n_routed_experts if tensor.routed else 1)
     cache = 0
     for attention in (layer.attention for layer in family.layers):

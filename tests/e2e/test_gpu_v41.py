@@ -27,7 +27,7 @@ def test_a_tiny_v41_matches_the_reference(tmp_path, flags):
 
 
 def test_a_checkpoint_in_the_published_formats_is_served_with_its_tables_pinned_in_place(tmp_path):
-    plain = make_checkpoint("v41", tmp_path / "plain", hidden_size=256, moe_intermediate_size=256)
+    plain = make_checkpoint("v41", tmp_path / "plain", hidden_size=256, moe_intermediate_size=256, o_lora_rank=128)
     with Cluster() as cluster:
         router = cluster.serve("--model", v41.quantise(plain, tmp_path / "published"), "--num-pages", 64)
         assert [len(output) for output in tokens_concurrently(router, PROMPTS)] == [MAX_TOKENS] * len(PROMPTS)

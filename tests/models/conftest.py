@@ -54,5 +54,5 @@ def quantized_v4(tmp_path_factory):
 @pytest.fixture(scope="session")
 def quantized_v41(tmp_path_factory):
     """A V4.1 in the published format, and a float32 checkpoint of the same values."""
-    plain = make_checkpoint("v41", tmp_path_factory.mktemp("plain"))
+    plain = make_checkpoint("v41", tmp_path_factory.mktemp("plain"), o_lora_rank=128)
     return v41.quantise(plain, tmp_path_factory.mktemp("v41")), plain

@@ -47,8 +47,8 @@ def test_the_drafter_adds_three_windows_and_changes_no_block_key(release):
 @pytest.mark.parametrize(("kind", "quantise"), [("v4", v4.quantise), ("v41", v41.quantise)])
 def test_a_quantized_drafter_equals_one_with_its_dequantized_weights(kind, quantise, tmp_path):
     """With an fp8 KV cache, the result is only close. V4 uses every expert, so that rounding cannot change a route."""
-    sizes = {"o_lora_rank": 128, "moe_intermediate_size": 64, "num_experts_per_tok": 8} if kind == "v4" else {}
-    plain, text = make_dspark_checkpoint(kind, tmp_path / "plain", **sizes), random_tokens(30)
+    sizes = {"moe_intermediate_size": 64, "num_experts_per_tok": 8} if kind == "v4" else {}
+    plain, text = make_dspark_checkpoint(kind, tmp_path / "plain", o_lora_rank=128, **sizes), random_tokens(30)
     quantized = quantise(plain, tmp_path / "quantized")
     exact = block_logits(plain, "unquantized", text)
     assert relative_errors(block_logits(quantized, "unquantized", text), exact).max() < 1e-3

@@ -15,15 +15,15 @@ from baton_workers.models.loading.fields import must_be
 from baton_workers.models.loading.manifest import nonempty_shard
 from baton_workers.models.moe import ExpertShard
 from baton_workers.models.quant.base import UNQUANTIZED, WeightFormat
-from baton_workers.models.quant.block_fp8 import DequantizedFp8
+from baton_workers.models.quant.block_fp8 import RequantizedFp8
 from baton_workers.models.residual import ShiftedHyperConnectionSpec
 from baton_workers.parallel.groups import Groups
 
-SMALL_BLOCK_FP8 = DequantizedFp8(32)
+SMALL_BLOCK_FP8 = RequantizedFp8(32)
 
 
 class SmallBlockQuantization(QuantizationConfig):
-    block: ClassVar[int] = SMALL_BLOCK_FP8.block
+    block: ClassVar[int] = SMALL_BLOCK_FP8.stored_block
 
 
 class DeepseekV41Config(DeepseekV4Config, SharedEntriesConfig, EngramConfig):

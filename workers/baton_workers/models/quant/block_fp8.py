@@ -6,10 +6,10 @@ import torch
 
 from baton_kernels.arithmetic import ceil_div
 from baton_kernels.gemm.interface import WEIGHT_BLOCK, Weight
+from baton_kernels.kv_cache.layout import FP8_MAX
 from baton_workers.models.quant.base import (
     FLOAT_DTYPES,
     UE8M0_DTYPE,
-    UNQUANTIZED,
     ReadShard,
     StoredTensor,
     Unquantized,
@@ -17,6 +17,7 @@ from baton_workers.models.quant.base import (
 )
 
 FP8, FP8_DTYPE = torch.float8_e4m3fn, "F8_E4M3"
+MIN_BLOCK_MAX = 1e-20  # gives an all-zero block a positive scale
 RANDOM_STD = 32.0  # of dummy values before scaling; it is far from both ends of e4m3's range
 
 
@@ -24,7 +25,7 @@ class BlockFp8(WeightFormat):
     fp8_activations = True
 
     def __init__(self, block: int) -> None:
-        self.block = self.row_alignment = self.shard_unit = block
+        self.block = self.stored_block = self.row_alignment = self.shard_unit = block
 
     def stored(self, shape: tuple[int, ...]) -> tuple[StoredTensor, StoredTensor]:
         return StoredTensor(shape, (FP8_DTYPE,)), StoredTensor(self._grid(shape), (*FLOAT_DTYPES, UE8M0_DTYPE))
@@ -50,39 +51,40 @@ class BlockFp8(WeightFormat):
 
     def dequantize(self, values: torch.Tensor, scales: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
         """Convert a shard to float32. It has the whole matrix's `indices` along `dim`, and `scales` are unsharded."""
-        other = 1 - dim
-        scales = scales.float().index_select(dim, indices // self.block).repeat_interleave(self.block, other)
+        other, block = 1 - dim, self.stored_block
+        scales = scales.float().index_select(dim, indices // block).repeat_interleave(block, other)
         return values.float() * scales.narrow(other, 0, values.shape[other])
 
     def _grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(ceil_div(size, self.block) for size in shape)
 
 
-class DequantizedFp8(WeightFormat):
-    """Block fp8 in a block size that the GEMM kernels lack. It is converted to the model's dtype as it is loaded.
+class RequantizedFp8(BlockFp8):
+    """Block fp8 whose checkpoint has smaller blocks than the GEMM kernels. Each shard is requantized as it is loaded.
 
-    The scales are powers of two, so bfloat16 represents every value exactly.
+    The old and the new scales are powers of two, so a value only changes its exponent. It is rounded only if that makes
+    it subnormal, and then by less than 2 ** -17 of the largest value in its new block.
     """
 
-    def __init__(self, block: int) -> None:
-        self.block = self.shard_unit = block
+    def __init__(self, stored_block: int) -> None:
+        super().__init__(WEIGHT_BLOCK)
+        self.stored_block = self.shard_unit = stored_block
 
     def stored(self, shape: tuple[int, ...]) -> tuple[StoredTensor, StoredTensor]:
-        values, scales = BlockFp8(self.block).stored(shape)
+        values, scales = BlockFp8(self.stored_block).stored(shape)
         return values, scales._replace(dtypes=(UE8M0_DTYPE,))
 
-    def nbytes(self, shape: tuple[int, ...], dtype: torch.dtype, repacked: bool) -> int:
-        return UNQUANTIZED.nbytes(shape, dtype, repacked)
-
     def read(self, values: ReadShard, scales: ReadShard, dtype: torch.dtype) -> Weight:
-        exact, by_block = values(1, 1).float(), scales(self.block, self.block).float()
-        each = by_block.repeat_interleave(self.block, 0).repeat_interleave(self.block, 1)
-        return Weight(exact.mul_(each[: len(exact), : exact.shape[1]]).to(dtype))
-
-    def random(
-        self, shape: tuple[int, ...], std: float, dtype: torch.dtype, device: torch.device, generator: torch.Generator
-    ) -> Weight:
-        return UNQUANTIZED.random(shape, std, dtype, device, generator)
+        stored, small = values(1, 1), self.stored_block
+        (rows, columns), (row_blocks, column_blocks) = stored.shape, self._grid(stored.shape)
+        exact = stored.new_zeros(row_blocks * self.block, column_blocks * self.block, dtype=torch.float32)
+        each = scales(small, small).float().repeat_interleave(small, 0).repeat_interleave(small, 1)
+        exact[:rows, :columns] = stored.float().mul_(each[:rows, :columns])
+        blocks = exact.view(row_blocks, self.block, column_blocks, self.block)
+        largest = blocks.abs().amax((1, 3), keepdim=True).clamp_min(MIN_BLOCK_MAX)
+        new_scales = (largest / FP8_MAX).log2().ceil().exp2()
+        blocks /= new_scales
+        return Weight(exact[:rows, :columns].to(FP8), new_scales.view(row_blocks, column_blocks))
 
 
 BLOCK_FP8 = BlockFp8(WEIGHT_BLOCK)  # the block size that the GEMM kernels support
