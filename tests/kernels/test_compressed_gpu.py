@@ -174,6 +174,15 @@ def test_attention_matches_the_reference_also_far_into_the_pool(kind, ratio, hea
     check_attention(kind, ratio, heads, groups, tokens, spare_bytes=1 << 31)
 
 
+@pytest.mark.parametrize(("heads", "groups"), [(4, 1), (8, 1), (16, 2), (24, 3), (64, 8), (128, 16)])
+@pytest.mark.parametrize("ratio", [0, 4, 128])
+def test_attention_of_a_step_with_prompts_matches_the_reference(ratio, heads, groups):
+    """Runs of consecutive tokens start and end inside query tiles, and on both sides of masked attention's limit."""
+    runs = [(2, 0, 1), (0, 9000, 2), (1, 0, 130), (0, 130, 290), (0, -1, 1), (0, 2040, 200), (0, CONTEXT - 405, 400)]
+    tokens = [(sequence, start + offset) for sequence, start, count in runs for offset in range(count)]
+    check_attention("fp8", ratio, heads, groups, tokens + [(0, -1)] * 19, spare_bytes=1 << 31)
+
+
 @interpreted
 @pytest.mark.parametrize(
     ("kind", "ratio", "tokens"),
@@ -204,7 +213,8 @@ def check_attention(kind, ratio, heads, groups, tokens, spare_bytes=0, draft_blo
         )
         if ratio == 4:
             counts = ((positions + 1) // ratio)[:, None]
-            picks = (torch.rand(len(tokens), TOP_K, device=CUDA) * counts).int()
+            entry = torch.arange(CONTEXT // ratio, device=CUDA)
+            picks = (torch.rand(len(tokens), len(entry), device=CUDA) + (entry >= counts)).argsort(1)[:, :TOP_K].int()
             selected = paged.find_slots(
                 rows, sequences, torch.where(torch.arange(TOP_K, device=CUDA) < counts, picks, -1)
             ).int()

@@ -101,6 +101,13 @@ def prefetch_range(start: tl.tensor, size: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_rows_at(starts: tl.tensor, SIZE: tl.constexpr) -> None:
+    """Prefetch SIZE bytes from each of at most 128 `starts` into L2."""
+    if cuda_capability_geq(MIN_CAPABILITY):
+        prefetch_bulk(starts, tl.full(starts.shape, SIZE, tl.int32))
+
+
+@triton.jit
 def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, length: tl.tensor) -> None:
     """Prefetch the first `length` values of at most 128 rows into L2."""
     if cuda_capability_geq(MIN_CAPABILITY):

@@ -4,7 +4,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 MAX_SWIZZLE_BYTES = 128
@@ -35,3 +37,11 @@ def _descriptor(
 ) -> TensorDescriptor:
     layout = gl.NVMMASharedLayout(min(block_columns * dtype.itemsize, MAX_SWIZZLE_BYTES), 8 * dtype.itemsize)
     return TensorDescriptor(_Address(pointer, dtype), shape, strides, [block_rows, block_columns], layout)
+
+
+@gluon.jit
+def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers

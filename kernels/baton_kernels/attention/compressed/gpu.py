@@ -1,5 +1,6 @@
 """The launchers of the compressed attention kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import triton.language as tl
 
 from baton_kernels.arithmetic import ceil_div, next_power_of_2
-from baton_kernels.attention.compressed import portable, prologue, sm90
+from baton_kernels.attention.compressed import masked_sm90, portable, prologue, sm90
 from baton_kernels.attention.compressed.interface import (
     CompressedIndexerInputs,
     CompressedKV,
@@ -33,6 +34,7 @@ SM90_KV_FORMAT = "fp8", torch.bfloat16, sm90.DIM.value, sm90.ROPE.value  # that 
 MAX_DIM = 512
 MAX_SPLITS = 16
 HEAD_BLOCK = 16
+MERGE_HEADS = 4  # per CTA when there is one split; with one head each, launching the CTAs is the bottleneck
 TILE_ROWS = 64  # for fp8 rows; wider rows get proportionally fewer
 
 
@@ -151,10 +153,13 @@ class TritonCompressed:
         lse = q.new_empty((tokens, heads, splits), dtype=torch.float32)
         paged = PagedArg.of(window.rows)
         chunks = ceil_div(dim - paged.ROPE.value, SCALE_GROUP) + ceil_div(paged.ROPE.value, SCALE_GROUP)
-        kernel, sizes = (sm90.attend, (block,)) if self._use_sm90 else (portable.attend, (chunks, block, tile))
+        is_done = None
+        if self._use_sm90 and tokens > self.max_small_batch and masked_sm90.supports(heads, entries, batch):
+            is_done = masked_sm90.attend(q, window, entries, batch, partials, lse, block, self._num_sms)
+        kernel, more = (sm90.attend, (block, is_done)) if self._use_sm90 else (portable.attend, (chunks, block, tile))
         kernel[tokens, splits, head_blocks](
             q, paged, PagedArg.of(entries.rows) if entries else None, selected, window_ends, batch.sequences,
-            partials, lse, heads, window_rows, ratio, top_k, *sizes, launch_pdl=self._use_pdl,
+            partials, lse, heads, window_rows, ratio, top_k, *more, launch_pdl=self._use_pdl,
         )  # fmt: skip
         out = q.new_empty(groups, tokens, heads * dim // groups)
         return self._merge(partials, lse, sinks, window.cos_sin, out, batch)
@@ -175,8 +180,9 @@ class TritonCompressed:
                 (*fp8, fp8.scale_stride),
             )
         max_splits = 1 if splits == 1 else 4 if splits <= 4 else MAX_SPLITS
-        portable.merge[tokens, heads](
+        cta_heads = math.gcd(heads // len(out), MERGE_HEADS) if splits == 1 else 1
+        portable.merge[tokens, heads // cta_heads](
             partials, lse, splits, sinks, cos_sin, batch.positions, out, *targets, dim, self._rope, heads // len(out),
-            max_splits, num_warps=1 if splits == 1 else 4, launch_pdl=self._use_pdl,
+            max_splits, cta_heads, num_warps=cta_heads if splits == 1 else 4, launch_pdl=self._use_pdl,
         )  # fmt: skip
         return results

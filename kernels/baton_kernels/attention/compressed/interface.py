@@ -69,7 +69,7 @@ class CompressedKV(NamedTuple):
 
     rows: PagedRows
     ratio: int
-    selected: torch.Tensor | None  # int32 [tokens, top_k]: slots, padded with -1; None selects all entries
+    selected: torch.Tensor | None  # int32 [tokens, top_k]: distinct slots, padded with -1; None selects all
 
 
 class CompressedOps(Protocol):

@@ -157,36 +157,31 @@ def attend(
 def merge(
     partials: tl.tensor, lse: tl.tensor, splits: int, sinks: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor,
     out: tl.tensor, values: tl.tensor, scales: tl.tensor, scale_stride: int, DIM: tl.constexpr, ROPE: tl.constexpr,
-    GROUP_HEADS: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    GROUP_HEADS: tl.constexpr, MAX_SPLITS: tl.constexpr, CTA_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge one head's splits with its sink, and invert RoPE. `out` and `values` are [head groups, tokens, width]."""
+    """Merge each head's splits with its sink, and invert RoPE. `out` and `values` are [head groups, tokens, width]."""
     WIDTH: tl.constexpr = GROUP_HEADS * DIM
     pdl.launch_dependents_early()
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token, first_head = tl.program_id(0).to(tl.int64), tl.program_id(1) * CTA_HEADS
+    head, column = first_head + tl.arange(0, CTA_HEADS)[:, None], tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     position, sink = tl.load(positions + token), tl.load(sinks + head) * LOG2_E
     pdl.prefetch_vector(cos_sin + tl.maximum(position, 0) * ROPE, ROPE)
-    split, column = tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    result = (token * tl.num_programs(1) + head) * splits + split
+    split = tl.arange(0, MAX_SPLITS)[:, None, None]
+    result = (token * tl.num_programs(1) * CTA_HEADS + head[None, :, :]) * splits + split
     pdl.wait_and_launch_dependents()
 
     split_lse = tl.load(lse + result, split < splits, NO_SCORE)
-    partial_values = tl.load(partials + result * DIM + column, (split < splits) & (column < DIM), 0.0)
-    running_max = tl.maximum(tl.max(split_lse), sink)
-    weights = tl.exp2(split_lse - running_max)
-    x = tl.sum(partial_values * weights, 0)[None, :] * (1 / (tl.sum(weights) + tl.exp2(sink - running_max)))
+    partial_values = tl.load(partials + result * DIM + column[None, :, :], (split < splits) & (column < DIM), 0.0)
+    running_max = tl.maximum(tl.max(split_lse, 0), sink)
+    weights = tl.exp2(split_lse - running_max[None, :, :])
+    x = tl.sum(partial_values * weights, 0) * (1 / (tl.sum(weights, 0) + tl.exp2(sink - running_max)))
     x = apply_tail_rope(x, cos_sin, position, DIM, ROPE, -1).to(out.dtype.element_ty)
-    group, head_in_group = head // GROUP_HEADS, head % GROUP_HEADS
+    group = first_head // GROUP_HEADS
     start = group.to(tl.int64) * tl.num_programs(0) * WIDTH
-    tl.store(out + start + token * WIDTH + head_in_group * DIM + column, x, column < DIM)
+    tl.store(out + start + token * WIDTH + (head - group * GROUP_HEADS) * DIM + column, x, column < DIM)
     if values is not None:
-        scale_group = head_in_group * (DIM // GROUP) + tl.arange(0, DIM // GROUP)
+        SCALE_GROUPS: tl.constexpr = CTA_HEADS * DIM // GROUP
+        scale_group = first_head % GROUP_HEADS * (DIM // GROUP) + tl.arange(0, SCALE_GROUPS)
         scales += group * (WIDTH // GROUP) * scale_stride
-        store_groups(
-            x.to(tl.float32).reshape(DIM // GROUP, GROUP),
-            values + start,
-            scales,
-            scale_stride,
-            token,
-            scale_group,
-            WIDTH,
-        )
+        by_group = x.to(tl.float32).reshape(SCALE_GROUPS, GROUP)
+        store_groups(by_group, values + start, scales, scale_stride, token, scale_group, WIDTH)

@@ -124,6 +124,10 @@ def _compress(
     norm_weight = tl.load(compressor.weight + column, column < DIM, 0.0)
     entry_page = tl.load(table_entry(compressor.entries, sequence, entry))
     pdl.prefetch_vector(cos_sin + entry * compressor.RATIO * ROPE, ROPE)
+    if compressor.GROUPS * compressor.RATIO > COMPRESS_ROWS:  # the loop would wait for DRAM in every iteration
+        rows = tl.maximum(position - tl.arange(0, compressor.GROUPS * compressor.RATIO), 0)
+        starts = values_at(compressor.state, tl.load(table_entry(compressor.state, sequence, rows)), rows)
+        pdl.prefetch_rows_at(starts, compressor.state.VALUE_BYTES)
     running_max = tl.full([COMPRESS_ROWS, column.shape[1]], -1e30, tl.float32)
     acc, row_sum = tl.zeros_like(running_max), tl.zeros_like(running_max)
     pdl.wait_and_launch_dependents()

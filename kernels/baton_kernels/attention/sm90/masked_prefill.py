@@ -21,7 +21,7 @@ from baton_kernels.attention.support import page_indices, require, require_gpu
 from baton_kernels.batch import Batch
 from baton_kernels.common import ptx
 from baton_kernels.common.device import HOPPER
-from baton_kernels.common.tma import tma_descriptor
+from baton_kernels.common.tma import allocate_barriers, tma_descriptor
 from baton_kernels.kv_cache.kernels import PAGE_SIZE
 from baton_kernels.kv_cache.layout import LayerCache
 from baton_kernels.spec import AttentionSpec
@@ -82,17 +82,17 @@ def apply_mask(scores: gl.tensor, mask: gl.tensor, first_key: gl.tensor) -> gl.t
 
 
 @gluon.constexpr_function
-def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
-def _wait(barriers: Shared, tile: gl.tensor) -> None:
+def wait(barriers: Shared, tile: gl.tensor) -> None:
     mbarrier.wait(barriers.index(tile & STAGES - 1), tile // STAGES & 1)
 
 
 @gluon.jit
-def _release(barriers: Shared, tile: gl.tensor) -> None:
+def release(barriers: Shared, tile: gl.tensor) -> None:
     """One thread arrives for the whole warpgroup."""
     gl.thread_barrier()
     mbarrier.arrive(barriers.index(tile & STAGES - 1))
@@ -103,7 +103,7 @@ def _fetch_tile(source: Tiles, pipeline: gl.tuple, head: gl.tensor, tile: gl.ten
     pieces, full, empty = pipeline
     PIECES: gl.constexpr = pieces.shape[0] // STAGES
     stage = tile & STAGES - 1
-    _wait(empty, tile + STAGES)  # wait for the stage's previous use; a new mbarrier passes at once
+    wait(empty, tile + STAGES)  # wait for the stage's previous use; a new mbarrier passes at once
     mbarrier.expect(full.index(stage), PIECES * source.block_type.nbytes)
     for piece in gl.static_range(PIECES):
         start = [tile * pieces.shape[1], (head * PIECES + piece) * pieces.shape[2]]
@@ -124,7 +124,7 @@ def _producer(k: Tiles, v: Tiles, keys: gl.tuple, values: gl.tuple, head: gl.ten
 def _start_qk(queries: Shared, keys: Shared, tile: gl.tensor, WARPGROUP: gl.constexpr) -> gl.base_value:
     PIECES: gl.constexpr = keys.shape[0] // STAGES
     KEYS: gl.constexpr = keys.shape[1]
-    scores = gl.zeros([WARPGROUP_M, KEYS], gl.float32, _mma_layout(KEYS))
+    scores = gl.zeros([WARPGROUP_M, KEYS], gl.float32, mma_layout(KEYS))
     for piece in gl.static_range(PIECES):
         query, key = queries.index(WARPGROUP * PIECES + piece), keys.index((tile & STAGES - 1) * PIECES + piece)
         scores = hopper.warpgroup_mma(query, key.permute((1, 0)), scores, use_acc=piece > 0, is_async=True)
@@ -132,7 +132,7 @@ def _start_qk(queries: Shared, keys: Shared, tile: gl.tensor, WARPGROUP: gl.cons
 
 
 @gluon.jit
-def _softmax(scores: gl.tensor, running_max: gl.tensor, row_sum: gl.tensor, scale: gl.tensor) -> gl.tuple:
+def online_softmax(scores: gl.tensor, running_max: gl.tensor, row_sum: gl.tensor, scale: gl.tensor) -> gl.tuple:
     """One online softmax step: the tile's P, the accumulator's rescale, and the new `running_max` and `row_sum`."""
     new_max = gl.maximum(running_max, gl.max(scores, 1) * scale)
     rescale, probs = gl.exp2(running_max - new_max), gl.exp2(scores * scale - new_max[:, None])
@@ -151,55 +151,47 @@ def _consumer(
     value_tiles, values_full, values_empty = values
     KEYS: gl.constexpr = value_tiles.shape[1]
     V_DIM: gl.constexpr = value_tiles.shape[2]
-    QK_LAYOUT: gl.constexpr = gl.SliceLayout(1, _mma_layout(KEYS))
-    PV_LAYOUT: gl.constexpr = gl.SliceLayout(1, _mma_layout(V_DIM))
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, _mma_layout(V_DIM), 2)
+    QK_LAYOUT: gl.constexpr = gl.SliceLayout(1, mma_layout(KEYS))
+    PV_LAYOUT: gl.constexpr = gl.SliceLayout(1, mma_layout(V_DIM))
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, mma_layout(V_DIM), 2)
     first += WARPGROUP * WARPGROUP_M
     masks += gl.minimum(first + gl.arange(0, WARPGROUP_M, QK_LAYOUT), count - 1) * WORDS
     running_max = gl.full([WARPGROUP_M], NO_SCORE, gl.float32, QK_LAYOUT)
     row_sum = gl.zeros([WARPGROUP_M], gl.float32, QK_LAYOUT)
-    acc = gl.zeros([WARPGROUP_M, V_DIM], gl.float32, _mma_layout(V_DIM))
+    acc = gl.zeros([WARPGROUP_M, V_DIM], gl.float32, mma_layout(V_DIM))
 
     mask = load_mask(masks, 0)
     mbarrier.wait(q_full, 0)
-    _wait(keys_full, 0)
+    wait(keys_full, 0)
     scores = hopper.warpgroup_mma_wait(0, deps=[_start_qk(queries, key_tiles, 0, WARPGROUP)])
-    _release(keys_empty, 0)
-    probs, rescale, running_max, row_sum = _softmax(apply_mask(scores, mask, 0), running_max, row_sum, scale)
+    release(keys_empty, 0)
+    probs, rescale, running_max, row_sum = online_softmax(apply_mask(scores, mask, 0), running_max, row_sum, scale)
     operand = gl.convert_layout(probs.to(gl.bfloat16), OPERAND, assert_trivial=True)
     for tile in range(1, tiles):
         mask = load_mask(masks, tile * KEYS)
-        _wait(keys_full, tile)
-        _wait(values_full, tile - 1)
+        wait(keys_full, tile)
+        wait(values_full, tile - 1)
         mbarrier.wait(pingpong.index(WARPGROUP), tile + WARPGROUP & 1)  # warpgroup 0 passes at once, and so goes first
         pending_qk = _start_qk(queries, key_tiles, tile, WARPGROUP)
         pending_pv = hopper.warpgroup_mma(operand, value_tiles.index(tile - 1 & STAGES - 1), acc, is_async=True)
-        _release(pingpong, 1 - WARPGROUP)
+        release(pingpong, 1 - WARPGROUP)
         scores = hopper.warpgroup_mma_wait(1, deps=[pending_qk])
-        _release(keys_empty, tile)
-        probs, rescale, running_max, row_sum = _softmax(
+        release(keys_empty, tile)
+        probs, rescale, running_max, row_sum = online_softmax(
             apply_mask(scores, mask, tile * KEYS), running_max, row_sum, scale
         )
         acc, operand = hopper.warpgroup_mma_wait(0, deps=[pending_pv, operand])
-        _release(values_empty, tile - 1)
+        release(values_empty, tile - 1)
         acc *= gl.convert_layout(rescale, PV_LAYOUT, assert_trivial=True)[:, None]
         operand = gl.convert_layout(probs.to(gl.bfloat16), OPERAND, assert_trivial=True)
-    _wait(values_full, tiles - 1)
+    wait(values_full, tiles - 1)
     acc = hopper.warpgroup_mma(operand, value_tiles.index(tiles - 1 & STAGES - 1), acc)
 
     acc *= gl.convert_layout(gl.where(row_sum > 0, 1.0 / row_sum, 0.0), PV_LAYOUT, assert_trivial=True)[:, None]
     row = first + gl.arange(0, WARPGROUP_M, PV_LAYOUT)
-    column = gl.arange(0, V_DIM, gl.SliceLayout(0, _mma_layout(V_DIM)))
+    column = gl.arange(0, V_DIM, gl.SliceLayout(0, mma_layout(V_DIM)))
     out += (row.to(gl.int64) * HEADS + head) * V_DIM
     gl.store(out[:, None] + column[None, :], acc.to(gl.bfloat16), (row < count)[:, None])
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), count=ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -207,7 +199,7 @@ def _allocate_pipeline(source: Tiles, PIECES: gl.constexpr) -> gl.tuple:
     KEYS: gl.constexpr = source.block_type.shape[0]
     COLUMNS: gl.constexpr = source.block_type.shape[1]
     tiles = gl.allocate_shared_memory(gl.bfloat16, [STAGES * PIECES, KEYS, COLUMNS], source.layout)
-    return tiles, _barriers(STAGES, 1), _barriers(STAGES, 2)
+    return tiles, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 2)
 
 
 @gluon.jit(do_not_specialize=["count", "context"])
@@ -222,7 +214,7 @@ def _attend_masked(
     tiles = gl.cdiv(gl.minimum(context - count + first + 2 * WARPGROUP_M, context), KEYS)
     queries = gl.allocate_shared_memory(gl.bfloat16, [2 * PIECES, WARPGROUP_M, PIECE], q.layout)
     keys, values = _allocate_pipeline(k, PIECES), _allocate_pipeline(v, 1)
-    q_full, pingpong = _barriers(1, 1).index(0), _barriers(2, 1)
+    q_full, pingpong = allocate_barriers(1, 1).index(0), allocate_barriers(2, 1)
     hopper.fence_async_shared()
     gl.thread_barrier()
     mbarrier.expect(q_full, 2 * PIECES * q.block_type.nbytes)

@@ -1,0 +1,384 @@
+"""DeepSeek-V4's prefill on Hopper, as dense attention under a mask, so that neighbouring tokens share their KV tiles.
+
+A CTA takes a query tile of 64 (token, head) pairs, whose tokens are consecutive in one sequence. It attends to the
+union of their windows, and then to all the entries of the last one. A bit mask hides those that were not selected.
+
+A producer warpgroup converts the fp8 KV rows to bfloat16, in a two-stage pipeline. One warpgroup computes QK and the
+softmax, while two others compute the previous tile's PV, each for half of the values. The output is that of `sm90.py`
+with one split.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from baton_kernels.arithmetic import next_power_of_2, round_up
+from baton_kernels.attention.compressed.interface import CompressedKV, SlidingWindow
+from baton_kernels.attention.compressed.paged_triton import SCALE_GROUP, PagedArg, table_entry
+from baton_kernels.attention.compressed.portable import LOG2_E, row_pointers
+from baton_kernels.attention.compressed.sm90 import DIM, GROUPS, ROPE
+from baton_kernels.attention.sm90.masked_prefill import STAGES, mma_layout, online_softmax, release, wait
+from baton_kernels.attention.sm90.softmax import NO_SCORE
+from baton_kernels.attention.sm90.tile import SMEM_16BIT, TILE, Shared, in_loop
+from baton_kernels.batch import Batch
+from baton_kernels.common import pdl, ptx
+from baton_kernels.common.tma import allocate_barriers
+
+QUERIES, HALF, GROUP_WORDS = gl.constexpr(64), DIM // 2, SCALE_GROUP // 4
+SCALE = LOG2_E * DIM.value**-0.5
+MAX_MASK_TILES = gl.constexpr(64)  # A token's mask has one int64 for each tile of entries.
+# Masked attention reads every entry. With selected entries, it is faster than sparse attention up to this many times
+# top-k for each CTA of `sm90.py` that a query tile replaces.
+MAX_ENTRIES_PER_TOP_K = 0.5
+COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))  # a scale group of each row, as int32
+# An e4m3 number, sign-extended to 16 bits, shifted and masked, is a bfloat16 number that is 2 ** 120 too small.
+DEQUANTIZE = gl.constexpr("""{
+    .reg .b32 low, high, zero;
+    mov.b32 zero, 0x80008000;
+    prmt.b32 low, $2, 0, 0x9180; shl.b32 low, low, 4; and.b32 low, low, 0x87F087F0;
+    prmt.b32 high, $2, 0, 0xB3A2; shl.b32 high, high, 4; and.b32 high, high, 0x87F087F0;
+    fma.rn.bf16x2 low, low, $3, zero; fma.rn.bf16x2 $1, high, $3, zero; mov.b32 $0, low;
+}""")
+EXPONENT_GAP = gl.constexpr(120)
+
+
+class Pipeline(NamedTuple):
+    """A CTA's iterations count its KV tiles across all its query tiles. Iteration i uses stage i % STAGES."""
+
+    q: Shared  # [2, QUERIES, HALF]
+    kv: Shared  # [2 * STAGES, TILE, HALF]. A query tile's last stage also stages its output.
+    probabilities: Shared  # [STAGES, QUERIES, TILE]
+    rescales: Shared  # [STAGES, QUERIES]: the accumulators' factors
+    kv_full: Shared
+    p_full: Shared
+    empty: Shared
+
+
+class Step(NamedTuple):
+    is_masked: gl.tensor
+    positions: gl.tensor
+    sequences: gl.tensor
+    query_tiles: gl.tensor
+
+
+class Task(NamedTuple):
+    """A query tile and its KV rows. The window's tiles come first."""
+
+    first_query: gl.tensor
+    first_position: gl.tensor
+    sequence: gl.tensor
+    window_start: gl.tensor
+    window_end: gl.tensor
+    entries_end: gl.tensor
+    window_tiles: gl.tensor
+    tiles: gl.tensor  # 0 if the query tile is left to `sm90.py`
+
+
+@gluon.jit
+def _load_task(step: Step, index: gl.tensor, HEADS: gl.constexpr, WINDOW: gl.constexpr, RATIO: gl.constexpr) -> Task:
+    """The last query tiles have the most entries, so they come first."""
+    first_query = (step.query_tiles - 1 - index) * QUERIES
+    token = first_query // HEADS
+    position, sequence = ptx.warp_uniform(gl.load(step.positions + token)), gl.load(step.sequences + token)
+    start, end = gl.maximum(position + 1 - WINDOW, 0), position + max(QUERIES // HEADS, 1)
+    entries_end, window_tiles = end // RATIO if RATIO else end * 0, gl.cdiv(end - start, TILE)
+    tiles = gl.where(gl.load(step.is_masked + token), window_tiles + gl.cdiv(entries_end, TILE), 0)
+    return Task(first_query, position, sequence, start, end, entries_end, window_tiles, ptx.warp_uniform(tiles))
+
+
+@gluon.jit
+def _first_row(task: Task, tile: gl.tensor) -> gl.tensor:
+    return gl.where(tile < task.window_tiles, task.window_start, -TILE * task.window_tiles) + tile * TILE
+
+
+@gluon.jit
+def _load_pages(task: Task, tile: gl.tensor, window: PagedArg, entries: PagedArg) -> gl.tuple:
+    """A tile's block table entries, for `row_pointers`."""
+    in_window, row = tile < task.window_tiles, _first_row(task, tile) + gl.arange(0, TILE, gl.SliceLayout(1, WORDS))
+    exists, source = (
+        row < gl.where(in_window, task.window_end, task.entries_end),
+        table_entry(window, task.sequence, row),
+    )
+    if entries is not None:
+        source = gl.where(in_window, source, table_entry(entries, task.sequence, row))
+    return gl.load(source, exists, 0), row, exists, in_window
+
+
+@gluon.jit
+def _locate_rows(pages: gl.tuple, window: PagedArg, entries: PagedArg) -> gl.tuple:
+    """The addresses of a tile's rows, which rows exist, and their scales' exponents. All are [TILE, 1]."""
+    values, scales, exists = row_pointers(pages, window, entries, None)
+    exponents = gl.load(scales.to(gl.pointer_type(gl.int64)), exists, 0)
+    return values.to(gl.pointer_type(gl.int32))[:, None], exists[:, None], exponents[:, None]
+
+
+@gluon.jit
+def _load_group(rows: gl.tuple, GROUP: gl.constexpr) -> gl.tensor:
+    return gl.load(
+        rows[0] + GROUP * GROUP_WORDS + gl.arange(0, GROUP_WORDS, gl.SliceLayout(0, WORDS))[None, :], rows[1], 0
+    )
+
+
+@gluon.jit
+def _producer(
+    pipeline: Pipeline, step: Step, window: PagedArg, entries: PagedArg, HEADS: gl.constexpr, WINDOW: gl.constexpr,
+    RATIO: gl.constexpr,
+) -> None:  # fmt: skip
+    """A missing row becomes zeros. Once a scale group is converted, its registers take that group of the next tile."""
+    AS_WORDS: gl.constexpr = gl.NVMMASharedLayout(128, 32)
+    groups = pipeline.kv._reinterpret(gl.int32, [STAGES * (GROUPS + 1), TILE, SCALE_GROUP // 2], AS_WORDS)
+    rope_words, iteration = GROUPS * GROUP_WORDS + gl.arange(0, ROPE // 2, gl.SliceLayout(0, WORDS))[None, :], 0
+    for index in range(gl.program_id(0), step.query_tiles, gl.num_programs(0)):
+        task = _load_task(step, index, HEADS, WINDOW, RATIO)
+        if task.tiles > 0:
+            first_pages, pages = _load_pages(task, 0, window, entries), _load_pages(task, 1, window, entries)
+            rows = _locate_rows(first_pages, window, entries)
+            words: gl.tuple = ()
+            for group in gl.static_range(GROUPS):
+                words += (_load_group(rows, group),)
+            for tile in range(task.tiles):
+                values, exists, exponents = rows
+                first = iteration % STAGES * (GROUPS + 1)
+                rows, pages = _locate_rows(pages, window, entries), _load_pages(task, tile + 2, window, entries)
+                wait(pipeline.empty, iteration + STAGES)  # for the stage's previous use; a new mbarrier passes at once
+                async_copy.async_copy_global_to_shared(groups.index(first + GROUPS), values + rope_words, exists)
+                async_copy.commit_group()
+                next_words: gl.tuple = ()
+                for group in gl.static_range(GROUPS):
+                    exponent = gl.minimum(((exponents >> 8 * group).to(gl.int32) & 0xFF) + EXPONENT_GAP, 254)
+                    inputs = [words[group], exponent * 0x00800080]
+                    low, high = gl.inline_asm_elementwise(DEQUANTIZE, "=r,=r,r,r", inputs, (gl.int32,) * 2, True, 1)
+                    groups.index(first + group).store(gl.join(low, high).reshape(TILE, SCALE_GROUP // 2))
+                    next_words += (_load_group(rows, group),)
+                async_copy.wait_group(0)
+                hopper.fence_async_shared()
+                release(pipeline.kv_full, iteration)
+                words, iteration = next_words, iteration + 1
+
+
+@gluon.jit
+def _low_bits(count: gl.tensor) -> gl.tensor:
+    """The int64 whose lowest `count` bits are set. PTX clamps a shift to the width, where LLVM leaves it undefined."""
+    CODE: gl.constexpr = "shl.b64 $0, -1, $1;"
+    return ~gl.inline_asm_elementwise(CODE, "=l,r", [gl.maximum(count, 0)], gl.int64, is_pure=True, pack=1)
+
+
+@gluon.jit
+def _offsets(first_query: gl.tensor) -> gl.tensor:
+    """The offsets of the first half of a query tile's values, in the queries or in the output."""
+    query, column = gl.arange(0, QUERIES, gl.SliceLayout(1, COPY)), gl.arange(0, HALF, gl.SliceLayout(0, COPY))
+    return first_query.to(gl.int64) * DIM + (query[:, None] * DIM + column[None, :])
+
+
+@gluon.jit
+def _qk_warpgroup(
+    pipeline: Pipeline, step: Step, q: gl.tensor, masks: gl.tensor, lse: gl.tensor, HEADS: gl.constexpr,
+    WINDOW: gl.constexpr, RATIO: gl.constexpr,
+) -> None:  # fmt: skip
+    LAYOUT: gl.constexpr = mma_layout(TILE)
+    column, iteration = gl.arange(0, TILE, gl.SliceLayout(0, LAYOUT))[None, :].to(gl.int64), 0
+    for index in range(gl.program_id(0), step.query_tiles, gl.num_programs(0)):
+        task = _load_task(step, index, HEADS, WINDOW, RATIO)
+        if task.tiles > 0:
+            for half in gl.static_range(2):
+                async_copy.async_copy_global_to_shared(
+                    pipeline.q.index(half), q + half * HALF + _offsets(task.first_query)
+                )
+            async_copy.commit_group()
+            next_query = task.first_query - gl.num_programs(0) * QUERIES
+            pdl.prefetch_range(q + next_query.to(gl.int64) * DIM, gl.where(next_query < 0, 0, 2 * QUERIES * DIM))
+            query = task.first_query + gl.arange(0, QUERIES, gl.SliceLayout(1, LAYOUT))
+            end_position = task.first_position + 1 + query // HEADS - task.first_query // HEADS
+            running_max, row_sum = (
+                gl.full_like(query, NO_SCORE, dtype=gl.float32),
+                gl.zeros_like(query, dtype=gl.float32),
+            )
+            selected = gl.full_like(query, -1, dtype=gl.int64)
+            async_copy.wait_group(0)
+            hopper.fence_async_shared()
+            gl.thread_barrier()
+            for tile in range(task.tiles):
+                stage, in_window, first_row = iteration % STAGES, tile < task.window_tiles, _first_row(task, tile)
+                wait(pipeline.kv_full, iteration)
+                scores = gl.zeros([QUERIES, TILE], gl.float32, LAYOUT)
+                for half in gl.static_range(2):
+                    queries, keys = in_loop(pipeline.q.index(half), tile), pipeline.kv.index(2 * stage + half)
+                    scores = hopper.warpgroup_mma(
+                        queries, keys.permute((1, 0)), scores, use_acc=half > 0, is_async=True
+                    )
+                start = gl.where(in_window, end_position - WINDOW, 0)
+                end = gl.where(in_window, end_position, end_position // max(RATIO, 1))
+                visible = selected & _low_bits(end - first_row) & ~_low_bits(start - first_row)
+                if masks is not None:
+                    ahead = tile + 1 - task.window_tiles
+                    exists = (ahead >= 0) & (tile + 1 < task.tiles)
+                    selected = gl.load(masks + query // HEADS * MAX_MASK_TILES + ahead, exists, -1)
+                scores = hopper.warpgroup_mma_wait(0, deps=[scores])
+                scores = gl.where(visible[:, None] >> column & 1 != 0, scores, float("-inf"))
+                weights, rescale, running_max, row_sum = online_softmax(scores, running_max, row_sum, SCALE)
+                if tile == task.tiles - 1:  # Every token attends to itself, so the sum is positive.
+                    rescale, weights = rescale / row_sum, weights * (1 / row_sum)[:, None]
+                pipeline.probabilities.index(stage).store(weights.to(gl.bfloat16))
+                pipeline.rescales.index(stage).store(rescale)
+                hopper.fence_async_shared()
+                release(pipeline.p_full, iteration)
+                iteration += 1
+            gl.store(lse + query, running_max + ptx.log2(row_sum))
+
+
+@gluon.jit
+def _pv_warpgroup(
+    pipeline: Pipeline, step: Step, out: gl.tensor, HEADS: gl.constexpr, WINDOW: gl.constexpr, RATIO: gl.constexpr,
+    WARPGROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    """ptxas refuses a WGMMA of all HALF columns, which needs more than the 128 registers that a thread starts with."""
+    WIDTH: gl.constexpr = HALF // 2
+    iteration = 0
+    for index in range(gl.program_id(0), step.query_tiles, gl.num_programs(0)):
+        task = _load_task(step, index, HEADS, WINDOW, RATIO)
+        if task.tiles > 0:
+            acc = (gl.zeros([QUERIES, WIDTH], gl.float32, mma_layout(WIDTH)),) * 2
+            for tile in range(task.tiles):
+                stage = iteration % STAGES
+                wait(pipeline.p_full, iteration)
+                rescale = pipeline.rescales.index(stage).load(gl.SliceLayout(1, mma_layout(WIDTH)))[:, None]
+                acc = acc[0] * rescale, acc[1] * rescale
+                pending: gl.tuple = ()
+                for part in gl.static_range(2):
+                    values = pipeline.kv.index(2 * stage + WARPGROUP).slice(part * WIDTH, WIDTH, 1)
+                    pending += (
+                        hopper.warpgroup_mma(pipeline.probabilities.index(stage), values, acc[part], is_async=True),
+                    )
+                acc = hopper.warpgroup_mma_wait(0, pending)
+                gl.thread_barrier()
+                mbarrier.arrive(pipeline.empty.index(stage), pred=tile < task.tiles - 1)
+                iteration += 1
+            staging = pipeline.kv.index(2 * ((iteration - 1) % STAGES) + WARPGROUP)
+            for part in gl.static_range(2):
+                staging.slice(part * WIDTH, WIDTH, 1).store(acc[part].to(gl.bfloat16))
+            result = staging.load(COPY)
+            release(pipeline.empty, iteration - 1)
+            gl.store(out + WARPGROUP * HALF + _offsets(task.first_query), result)
+
+
+@gluon.jit(do_not_specialize=["positions", "sequences", "query_tiles"])
+def _attend_masked_entries(
+    q: gl.tensor, window: PagedArg, entries: PagedArg, masks: gl.tensor, is_masked: gl.tensor, positions: gl.tensor,
+    sequences: gl.tensor, query_tiles: gl.tensor, out: gl.tensor, lse: gl.tensor, HEADS: gl.constexpr,
+    WINDOW: gl.constexpr, RATIO: gl.constexpr,
+) -> None:  # fmt: skip
+    pipeline = Pipeline(
+        gl.allocate_shared_memory(gl.bfloat16, [2, QUERIES, HALF], SMEM_16BIT),
+        gl.allocate_shared_memory(gl.bfloat16, [2 * STAGES, TILE, HALF], SMEM_16BIT),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, QUERIES, TILE], SMEM_16BIT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, QUERIES], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        allocate_barriers(STAGES, 1),
+        allocate_barriers(STAGES, 1),
+        allocate_barriers(STAGES, 2),
+    )
+    step = Step(is_masked, positions, sequences, query_tiles)
+    pdl.wait()
+    gl.warp_specialize(
+        [
+            (_qk_warpgroup, (pipeline, step, q, masks, lse, HEADS, WINDOW, RATIO)),
+            (_pv_warpgroup, (pipeline, step, out, HEADS, WINDOW, RATIO, 0)),
+            (_pv_warpgroup, (pipeline, step, out, HEADS, WINDOW, RATIO, 1)),
+            (_producer, (pipeline, step, window, entries, HEADS, WINDOW, RATIO)),
+        ],
+        worker_num_warps=[4, 4, 4],
+        worker_num_regs=[160, 160, 112],
+    )
+
+
+@gluon.jit(do_not_specialize=["positions", "sequences"])
+def _make_entry_masks(
+    selected: gl.tensor, entries: PagedArg, masks: gl.tensor, is_masked: gl.tensor, positions: gl.tensor,
+    sequences: gl.tensor, RATIO: gl.constexpr, TOP_K: gl.constexpr, LIST: gl.constexpr,
+) -> None:  # fmt: skip
+    """One warp turns a token's selected slots into a bit for each entry. It searches the block table for the pages."""
+    LINE: gl.constexpr = gl.BlockedLayout([4], [32], [1], [0])
+    token, words = gl.program_id(0).to(gl.int64), ptx.shared_alloc(2 * MAX_MASK_TILES)
+    count, sequence = (gl.load(positions + token) + 1) // RATIO, gl.load(sequences + token)
+    pdl.wait()
+    if not gl.load(is_masked + token):
+        return
+    word, column = gl.arange(0, 2 * MAX_MASK_TILES, LINE), gl.arange(0, LIST, LINE)
+    slot = gl.load(selected + token * TOP_K + column, column < TOP_K, -1)
+    ptx.shared_load_and_clear(words, word)
+    page, page_index = slot // TILE, gl.zeros_like(slot)
+    for index in range(1, gl.cdiv(count, TILE)):
+        page_index = gl.where(page == gl.load(entries.table + sequence * entries.width + index), index, page_index)
+    entry = page_index * TILE + (slot & TILE - 1)
+    gl.thread_barrier()
+    ptx.shared_or(words, entry // 32, (slot >= 0).to(gl.int32) << entry % 32)
+    gl.thread_barrier()
+    masks = (masks + token * MAX_MASK_TILES).to(gl.pointer_type(gl.int32))
+    gl.store(masks + word, ptx.shared_load_and_clear(words, word))
+
+
+def _masked_tokens(batch: Batch, tile_tokens: int, max_position: float) -> torch.Tensor:
+    """bool [tokens]: whether a token's query tile is whole, consecutive in one sequence and before `max_position`."""
+    rest = len(batch) % tile_tokens
+    positions, sequences = (
+        each[: len(batch) - rest].view(-1, tile_tokens) for each in (batch.positions, batch.sequences)
+    )
+    is_run = ((positions.diff() == 1) & (sequences.diff() == 0)).all(1)
+    is_masked = is_run & (positions[:, 0] >= 0) & (positions[:, -1] < max_position)
+    return F.pad(is_masked[:, None].expand(-1, tile_tokens).flatten(), (0, rest))
+
+
+def supports(heads: int, entries: CompressedKV | None, batch: Batch) -> bool:
+    """A query tile must be whole tokens or lie within one, and a selected entry's page must be one tile."""
+    has_tile_pages = entries is None or entries.selected is None or entries.rows.page_rows == TILE.value
+    return (QUERIES.value % heads == 0 or heads % QUERIES.value == 0) and has_tile_pages and not batch.draft_blocks
+
+
+def attend(
+    q: torch.Tensor, window: SlidingWindow, entries: CompressedKV | None, batch: Batch, out: torch.Tensor,
+    lse: torch.Tensor, sparse_heads: int, num_sms: int,
+) -> torch.Tensor:  # fmt: skip
+    """Fill `out` and `lse` for the tokens for which masked attention is faster, and return which those are.
+
+    The GPU decides that, so a CUDA graph serves any step. `sparse_heads` is the heads in a CTA of `sm90.py`.
+    """
+    (tokens, heads, _), masks, max_position = q.shape, None, math.inf
+    query_tiles, tile_tokens = tokens * heads // QUERIES.value, max(QUERIES.value // heads, 1)
+    ratio, selected, rows = (entries.ratio, entries.selected, PagedArg.of(entries.rows)) if entries else (0, None, None)
+    if selected is not None:
+        occupancy = query_tiles / round_up(query_tiles, num_sms)  # the last wave leaves some SMs idle
+        max_entries = MAX_ENTRIES_PER_TOP_K * selected.shape[1] * (QUERIES.value // sparse_heads) * occupancy
+        max_position = ratio * min(int(max_entries), MAX_MASK_TILES.value * TILE.value)
+    key = _masked_tokens, tile_tokens, max_position
+    arguments = (
+        batch.cached(key, lambda: _masked_tokens(batch, tile_tokens, max_position)),
+        batch.positions,
+        batch.sequences,
+    )
+    if rows and selected is not None:
+        masks, top_k = q.new_empty((tokens, MAX_MASK_TILES.value), dtype=torch.int64), selected.shape[1]
+        _make_entry_masks[(tokens,)](
+            selected, rows, masks, *arguments, ratio, top_k, next_power_of_2(top_k),
+            num_warps=1, launch_pdl=True,
+        )  # fmt: skip
+    _attend_masked_entries[(min(query_tiles, num_sms),)](
+        q,
+        PagedArg.of(window.rows),
+        rows,
+        masks,
+        *arguments,
+        query_tiles,
+        out,
+        lse,
+        heads,
+        window.tokens,
+        ratio,
+        launch_pdl=True,
+    )
+    return arguments[0]
