@@ -7,6 +7,8 @@ more of its bits than TF32.
 """
 
 import torch
+import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared
@@ -16,77 +18,84 @@ from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descript
 
 from baton_kernels.arithmetic import ceil_div
 from baton_kernels.common import pdl
-from baton_kernels.common.tma import tma_descriptor
+from baton_kernels.common.tma import allocate_barriers, tma_descriptor
 from baton_kernels.hyper_connections.interface import ResidualStreams
 
 TILE = gl.constexpr(64)  # tokens, and columns
 PADDED_LOGITS = gl.constexpr(32)
+SPLIT_COLUMNS = gl.constexpr(4096)  # per CTA of `_split_matrix`
 STAGES, WARPS = gl.constexpr(3), 8
+
+
+@triton.jit
+def _split_matrix(matrix: tl.tensor, parts: tl.tensor, WIDTH: tl.constexpr, LOGITS: tl.constexpr) -> None:
+    """Row i of `matrix` becomes rows 2i and 2i + 1 of `parts`. The rows of padding are zeros."""
+    logit, column = tl.program_id(1), tl.program_id(0) * SPLIT_COLUMNS + tl.arange(0, SPLIT_COLUMNS)
+    weights = tl.load(matrix + logit * WIDTH + column, (logit < LOGITS) & (column < WIDTH), 0.0)
+    high = weights.to(tl.bfloat16)
+    pdl.wait_and_launch_dependents()
+    tl.store(parts + 2 * logit * WIDTH + column, high, column < WIDTH)
+    tl.store(parts + (2 * logit + 1) * WIDTH + column, weights - high.to(tl.float32), column < WIDTH)
 
 
 @gluon.jit
 def _load_stage(
-    old: TmaDescriptor, y: TmaDescriptor, tiles: Shared, full: Shared, stage: gl.tensor, row: gl.tensor,
-    column: gl.tensor, wanted: gl.tensor, STREAMS: gl.constexpr, HIDDEN: gl.constexpr,
+    sources: gl.tuple, tiles: Shared, full: Shared, stage: gl.tensor, row: gl.tensor, column: gl.tensor,
+    STREAMS: gl.constexpr, HIDDEN: gl.constexpr,
 ) -> None:  # fmt: skip
-    barrier, first = full.index(stage), stage * (STREAMS + 1)
-    mbarrier.expect(barrier, (STREAMS + 1) * y.block_type.nbytes, pred=wanted)
+    """A stage's tiles are the streams, the sublayer's output, and then the matrix's parts for each stream."""
+    old, y, parts = sources
+    barrier, first = full.index(stage), stage * (2 * STREAMS + 1)
+    mbarrier.expect(barrier, (2 * STREAMS + 1) * y.block_type.nbytes)
     for stream in gl.static_range(STREAMS):
-        target = tiles.index(first + stream)
-        tma.async_copy_global_to_shared(old, [row, stream * HIDDEN + column], barrier, target, wanted)
-    tma.async_copy_global_to_shared(y, [row, column], barrier, tiles.index(first + STREAMS), wanted)
+        at = stream * HIDDEN + column
+        tma.async_copy_global_to_shared(old, [row, at], barrier, tiles.index(first + stream))
+        tma.async_copy_global_to_shared(parts, [0, at], barrier, tiles.index(first + STREAMS + 1 + stream))
+    tma.async_copy_global_to_shared(y, [row, column], barrier, tiles.index(first + STREAMS))
 
 
 @gluon.jit
-def _load_weights(
-    matrix: gl.tensor, tile: gl.tensor, STREAMS: gl.constexpr, HIDDEN: gl.constexpr, LOGITS: gl.constexpr
-) -> gl.tuple:
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
-    logit = gl.arange(0, PADDED_LOGITS, gl.SliceLayout(1, LAYOUT))[:, None]
-    at = logit * (STREAMS * HIDDEN) + tile * TILE + gl.arange(0, TILE, gl.SliceLayout(0, LAYOUT))[None, :]
-    weights: gl.tuple = ()
-    for stream in gl.static_range(STREAMS):
-        weights += (gl.load(matrix + stream * HIDDEN + at, logit < LOGITS, 0.0),)
-    return weights
+def _producer(
+    sources: gl.tuple, new: TmaDescriptor, pipeline: gl.tuple, start: gl.tensor, iterations: gl.tensor,
+    STREAMS: gl.constexpr, HIDDEN: gl.constexpr,
+) -> None:  # fmt: skip
+    """Stores each stage that the consumers are done with, and then refills it."""
+    tiles, full, done = pipeline
+    row = gl.program_id(1) * TILE
+    for early in range(min(STAGES, iterations)):
+        _load_stage(sources, tiles, full, early, row, start + early * TILE, STREAMS, HIDDEN)
+    for iteration in range(iterations):
+        stage, column = iteration % STAGES, start + iteration * TILE
+        mbarrier.wait(done.index(stage), iteration // STAGES & 1)
+        for stream in gl.static_range(STREAMS):
+            tile = tiles.index(stage * (2 * STREAMS + 1) + stream)
+            tma.async_copy_shared_to_global(new, [row, stream * HIDDEN + column], tile)
+        tma.store_wait(0)
+        if iteration + STAGES < iterations:
+            _load_stage(sources, tiles, full, stage, row, column + STAGES * TILE, STREAMS, HIDDEN)
 
 
-@gluon.jit(do_not_specialize=["tokens", "split_columns"])
-def _write_streams_sm90(
-    old: TmaDescriptor, y: TmaDescriptor, new: TmaDescriptor, coefficients: gl.tensor, matrix: gl.tensor,
-    partials: gl.tensor, tokens: gl.tensor, split_columns: gl.tensor, STREAMS: gl.constexpr, HIDDEN: gl.constexpr,
-    LOGITS: gl.constexpr,
+@gluon.jit
+def _consumers(
+    pipeline: gl.tuple, coefficients: gl.tensor, partials: gl.tensor, tokens: gl.tensor, iterations: gl.tensor,
+    STREAMS: gl.constexpr,
 ) -> None:  # fmt: skip
     # A thread has one token, and so one set of coefficients.
     BY_TOKEN: gl.constexpr = gl.BlockedLayout([1, 8], [32, 1], [2, gl.num_warps() // 2], [0, 1])
     WARPGROUPS: gl.constexpr = gl.num_warps() // 4
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, WARPGROUPS], [16, 2 * PADDED_LOGITS // WARPGROUPS, 16])
-    tiles = gl.allocate_shared_memory(y.dtype, [STAGES * (STREAMS + 1), TILE, TILE], y.layout)
-    parts = gl.allocate_shared_memory(y.dtype, [STREAMS, 2 * PADDED_LOGITS, TILE], y.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-    hopper.fence_async_shared()
-    row, start = gl.program_id(1) * TILE, gl.program_id(0) * split_columns
-    end = min(start + split_columns, HIDDEN)
-    weights = _load_weights(matrix, start // TILE, STREAMS, HIDDEN, LOGITS)
-    pdl.wait_and_launch_dependents()
-    for stage in gl.static_range(STAGES):
-        _load_stage(old, y, tiles, full, stage, row, start + stage * TILE, start + stage * TILE < end, STREAMS, HIDDEN)
+    tiles, full, done = pipeline
+    row = gl.program_id(1) * TILE
     token = gl.minimum(row + gl.arange(0, TILE, gl.SliceLayout(1, BY_TOKEN)), tokens - 1)
     coefs: gl.tuple = ()
     for index in gl.static_range(STREAMS + STREAMS * STREAMS):
         coefs += (gl.load(coefficients + token * (STREAMS + STREAMS * STREAMS) + index)[:, None],)
 
     acc, squares = gl.zeros([TILE, 2 * PADDED_LOGITS], gl.float32, MMA), gl.zeros([TILE, TILE], gl.float32, BY_TOKEN)
-    for iteration in range((end - start) // TILE):
-        current, column = iteration % STAGES, start + iteration * TILE
-        first = current * (STREAMS + 1)
-        for stream in gl.static_range(STREAMS):
-            high = weights[stream].to(y.dtype)
-            low = (weights[stream] - high.to(gl.float32)).to(y.dtype)
-            parts.index(stream).store(gl.join(high, low).permute(0, 2, 1).reshape(2 * PADDED_LOGITS, TILE))
-        weights = _load_weights(matrix, min(column + TILE, HIDDEN - TILE) // TILE, STREAMS, HIDDEN, LOGITS)
-        mbarrier.wait(full.index(current), iteration // STAGES & 1)
+    for iteration in range(iterations):
+        stage = iteration % STAGES
+        first = stage * (2 * STREAMS + 1)
+        mbarrier.wait(full.index(stage), iteration // STAGES & 1)
         inputs: gl.tuple = ()
         for index in gl.static_range(STREAMS + 1):
             inputs += (tiles.index(first + index).load(BY_TOKEN).to(gl.float32),)
@@ -94,21 +103,16 @@ def _write_streams_sm90(
             values = coefs[stream] * inputs[STREAMS]
             for index in gl.static_range(STREAMS):
                 values += coefs[(1 + index) * STREAMS + stream] * inputs[index]
-            tiles.index(first + stream).store(values.to(y.dtype))
+            tiles.index(first + stream).store(values.to(tiles.dtype))
             squares += values * values
         hopper.fence_async_shared()
         gl.thread_barrier()
         for stream in gl.static_range(STREAMS):
-            tma.async_copy_shared_to_global(new, [row, stream * HIDDEN + column], tiles.index(first + stream))
-        for stream in gl.static_range(STREAMS):
-            transposed = parts.index(stream).permute((1, 0))
+            transposed = tiles.index(first + STREAMS + 1 + stream).permute((1, 0))
             acc = hopper.warpgroup_mma(tiles.index(first + stream), transposed, acc, is_async=True)
         acc = hopper.warpgroup_mma_wait(0, deps=[acc])
-        # The previous stage is refilled, because the TMA store is still reading the current one.
-        tma.store_wait(STREAMS)
         gl.thread_barrier()
-        ahead, free = column + (STAGES - 1) * TILE, (current + STAGES - 1) % STAGES
-        _load_stage(old, y, tiles, full, free, row, ahead, (iteration > 0) & (ahead < end), STREAMS, HIDDEN)
+        mbarrier.arrive(done.index(stage))
 
     logits = gl.sum(acc.reshape(TILE, PADDED_LOGITS, 2), 2)
     BY_LOGIT: gl.constexpr = logits.type.layout
@@ -117,7 +121,27 @@ def _write_streams_sm90(
     out_token = row + gl.arange(0, TILE, gl.SliceLayout(1, BY_LOGIT))[:, None]
     at = (out_token * gl.num_programs(0) + gl.program_id(0)) * PADDED_LOGITS + logit
     gl.store(partials + at, gl.where(logit == PADDED_LOGITS - 1, total, logits), out_token < tokens)
-    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["tokens", "split_columns"])
+def _write_streams_sm90(
+    old: TmaDescriptor, y: TmaDescriptor, new: TmaDescriptor, parts: TmaDescriptor, coefficients: gl.tensor,
+    partials: gl.tensor, tokens: gl.tensor, split_columns: gl.tensor, STREAMS: gl.constexpr, HIDDEN: gl.constexpr,
+) -> None:  # fmt: skip
+    tiles = gl.allocate_shared_memory(y.dtype, [STAGES * (2 * STREAMS + 1), TILE, TILE], y.layout)
+    pipeline = tiles, allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 1)
+    hopper.fence_async_shared()
+    start = gl.program_id(0) * split_columns
+    iterations = min(split_columns, HIDDEN - start) // TILE
+    pdl.wait_and_launch_dependents()
+    gl.warp_specialize(
+        [
+            (_consumers, (pipeline, coefficients, partials, tokens, iterations, STREAMS)),
+            (_producer, ((old, y, parts), new, pipeline, start, iterations, STREAMS, HIDDEN)),
+        ],
+        worker_num_warps=[1],
+        worker_num_regs=[40],
+    )
 
 
 def supports(streams: torch.Tensor) -> bool:
@@ -134,9 +158,13 @@ def write_with_logits(
     split_columns = TILE.value * ceil_div(hidden // TILE.value, max(num_sms // token_tiles, 1))
     splits = ceil_div(hidden, split_columns)
     new, partials = torch.empty_like(old), old.new_empty((tokens, splits, PADDED_LOGITS.value), dtype=torch.float32)
-    descriptors = (tma_descriptor(each.view(tokens, -1), TILE.value, TILE.value) for each in (old, y, new))
+    parts = old.new_empty(2 * PADDED_LOGITS.value, count * hidden)
+    _split_matrix[ceil_div(count * hidden, SPLIT_COLUMNS.value), PADDED_LOGITS.value](
+        matrix, parts, count * hidden, len(matrix), launch_pdl=True
+    )
+    descriptors = (tma_descriptor(each.view(len(each), -1), TILE.value, TILE.value) for each in (old, y, new, parts))
     _write_streams_sm90[splits, token_tiles](
-        *descriptors, residual.coefficients, matrix, partials, tokens, split_columns, count, hidden, len(matrix),
+        *descriptors, residual.coefficients, partials, tokens, split_columns, count, hidden,
         num_warps=WARPS, launch_pdl=True,
     )  # fmt: skip
     return new, partials
