@@ -26,7 +26,6 @@ from baton_kernels.mla.gpu import FusedMla
 from baton_kernels.moe import grouped_gemm
 from baton_kernels.moe.dispatch import ExpertLists
 from baton_kernels.moe.gpu import TritonMoe
-from baton_kernels.moe.mxfp4 import small_m as mxfp4_small_m
 
 TARGET_N_TIMES_SPLITS = 8192  # This gives a GEMM of one token about one CTA for each SM.
 MAX_HEADS_PER_CTA = 32  # With more heads, a CTA of the paged attention has no registers for a second accumulator.
@@ -71,7 +70,6 @@ class InvariantGemm(TritonGemm):
 class InvariantMoe(TritonMoe):
     name = "triton-invariant"
     gemm_class = InvariantGemm
-    mxfp4_k_width = mxfp4_small_m.WGMMA_ORDER_K_WIDTH
 
     def _gate_up_partials(self, x: GemmOperand, weight: Weight, lists: ExpertLists, dtype: torch.dtype) -> torch.Tensor:
         return grouped_gemm.gate_up(x, weight, lists, 1, dtype, self._num_sms, self._is_hopper)

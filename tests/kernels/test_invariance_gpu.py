@@ -131,6 +131,20 @@ def test_the_moe(tokens, hidden, width, dtype):
     assert_near(out, expected, 0.07)
 
 
+@pytest.mark.parametrize("dtype", [FP8, BF16])
+def test_a_shared_expert_that_overlaps_the_routed_ones_in_small_steps(dtype):
+    x, router = randn(MANY, 4096), random_router("glm", 4096, BF16, CUDA)
+    experts, positions = random_experts(12, 4096, 256, dtype, device=CUDA), torch.zeros(MANY, device=CUDA).int()
+    shared = MlpWeights(*(random_weight(*shape, dtype=dtype, device=CUDA) for shape in ((512, 4096), (4096, 256))))
+
+    def run(ops, rows):
+        return ops.forward(Activations(x[rows]), router, experts, positions[rows], shared=shared)
+
+    ops = backend.select_moe(CUDA, INVARIANT, overlap_shared=True)
+    (out,) = assert_invariant(lambda rows: [run(ops, rows)], MANY)
+    assert_near(out, run(TorchMoe(TorchGemm()), slice(None)), 0.07)
+
+
 @pytest.mark.parametrize(("tokens", "hidden"), [(MANY, 4096), (MANY, 5120), small(4, 160)])
 def test_hyper_connections(tokens, hidden):
     ops, weights = backend.select_hyper_connections(CUDA, INVARIANT, 4, fp8=True), connection(hidden, 24, BF16)

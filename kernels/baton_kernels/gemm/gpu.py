@@ -79,12 +79,19 @@ class TritonGemm:
         m, dtype = len(x.values), x.values.dtype
         if not m:
             return torch.empty_like(x.values)
-        hidden = empty_input(down, m, x.values)
         if self.fuses_swiglu and self._uses_sm90(m, gate_up, dtype) and sm90.supports(down, dtype):
-            self.sm90(gemm_input(x, gate_up), gate_up, hidden, swiglu_limit=swiglu_limit)
-        else:
-            reduce_and_quantize(self.linear_partials(x, [gate_up])[0], hidden, gated=True, swiglu_limit=swiglu_limit)
-        return self._reduced(hidden, down, dtype)
+            hidden = self.sm90(
+                gemm_input(x, gate_up), gate_up, empty_input(down, m, x.values), swiglu_limit=swiglu_limit
+            )
+            return self._reduced(hidden, down, dtype)
+        return self.finish_mlp(self.linear_partials(x, [gate_up])[0], down, dtype, swiglu_limit)
+
+    def finish_mlp(
+        self, gate_up: torch.Tensor, down: Weight, dtype: torch.dtype, swiglu_limit: float | None
+    ) -> torch.Tensor:
+        """SwiGLU and the down projection, from the partials of the gate and up projection."""
+        hidden = empty_input(down, gate_up.shape[1], gate_up.new_empty(0, dtype=dtype))
+        return self._reduced(reduce_and_quantize(gate_up, hidden, gated=True, swiglu_limit=swiglu_limit), down, dtype)
 
     def _uses_sm90(self, m: int, weight: Weight, dtype: torch.dtype) -> bool:
         fills_gpu = sm90.count_output_tiles(m, len(weight.values)) / self._num_sms > MIN_SM90_TILES_PER_SM

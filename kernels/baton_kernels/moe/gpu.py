@@ -17,7 +17,6 @@ from baton_kernels.moe import dispatch, grouped_gemm
 from baton_kernels.moe.dispatch import MAX_EXPERTS, ExpertLists
 from baton_kernels.moe.interface import ExpertWeights, MlpWeights, RouterWeights, TopKOutput
 from baton_kernels.moe.mxfp4 import layout as mxfp4_layout
-from baton_kernels.moe.mxfp4 import small_m as mxfp4_small_m
 from baton_kernels.moe.mxfp4.gemm import Mxfp4Gemm
 from baton_kernels.moe.router import route
 from baton_kernels.spec import UnsupportedError
@@ -27,19 +26,19 @@ MAX_OVERLAP_TOKENS = 64  # up to here neither the shared expert nor the router f
 
 
 class TritonMoe:
-    """With `overlap_shared`, a small batch runs the shared expert on a side stream, beside the routed experts.
+    """With `overlap_shared`, a small batch runs the shared expert beside the routed experts.
 
-    A `TritonGemm` serves one stream, so the side stream has its own and shares no counter with the caller's.
+    Its gate and up projection then shares the router's launch, and the rest runs on a side stream. A `TritonGemm`
+    serves one stream, so the side stream has its own and shares no counter with the caller's.
     """
 
     name = "triton"
     gemm_class = TritonGemm
-    mxfp4_k_width = mxfp4_small_m.FASTEST_K_WIDTH
 
     def __init__(self, device: torch.device, overlap_shared: bool) -> None:
         self._num_sms, self._is_hopper, self._gemm = sm_count(device), is_hopper(device), self.gemm_class(device)
         self._side = (torch.cuda.Stream(device), self.gemm_class(device)) if overlap_shared else None
-        self._mxfp4_gemm = Mxfp4Gemm(device, self.mxfp4_k_width)
+        self._mxfp4_gemm = Mxfp4Gemm(device)
         self._counts = torch.zeros(MAX_EXPERTS + 1, dtype=torch.int32, device=device)
 
     def pack(self, stacks: MlpWeights, dtype: torch.dtype) -> MlpWeights:
@@ -57,26 +56,28 @@ class TritonMoe:
         self, x: Activations, router: RouterWeights, experts: ExpertWeights, positions: torch.Tensor,
         token_ids: torch.Tensor | None = None, shared: MlpWeights | None = None,
     ) -> torch.Tensor:  # fmt: skip
-        side_stream = None
-        if shared and self._side and len(x.values) <= MAX_OVERLAP_TOKENS:
-            (side_stream, side_gemm), main_stream = self._side, torch.cuda.current_stream()
-            side_stream.wait_stream(main_stream)
-            with torch.cuda.stream(side_stream):
-                addend: torch.Tensor | None = side_gemm.mlp(x, *shared, experts.swiglu_limit)
-        else:
+        if not (shared and self._side and 0 < len(x.values) <= MAX_OVERLAP_TOKENS):
             addend = self._gemm.mlp(x, *shared, experts.swiglu_limit) if shared else None
-        topk = self.route(x, router, experts, positions, token_ids)
+            topk = self.route(x, router, experts, positions, token_ids)
+            return self.combine(self.experts(x, topk, experts), topk, addend)
+        (side_stream, side_gemm), main_stream = self._side, torch.cuda.current_stream()
+        gate_up, logits = self._gemm.linear_partials(x, [shared.gate_up, Weight(router.gate)])
+        side_stream.wait_stream(main_stream)
+        topk = self.route(x, router, experts, positions, token_ids, logits)
         outputs = self.experts(x, topk, experts)
-        if side_stream is not None:
-            main_stream.wait_stream(side_stream)
+        with torch.cuda.stream(side_stream):  # A graph replays faster if this branch was captured second.
+            addend = side_gemm.finish_mlp(gate_up, shared.down, x.values.dtype, experts.swiglu_limit)
+        main_stream.wait_stream(side_stream)
         return self.combine(outputs, topk, addend)
 
     def route(
         self, x: Activations, router: RouterWeights, experts: ExpertWeights, positions: torch.Tensor,
-        token_ids: torch.Tensor | None = None,
+        token_ids: torch.Tensor | None = None, logits: torch.Tensor | None = None,
     ) -> TopKOutput:  # fmt: skip
+        """`logits` are the partials of the router's GEMM, if it has already run."""
         block_m = self._block_m(len(x.values) * router.routing.top_k / len(router.gate), experts, x.values.dtype)
-        logits = self._gemm.float32_partials(x, Weight(router.gate))
+        if logits is None:
+            logits = self._gemm.float32_partials(x, Weight(router.gate))
         return route(logits, router, experts, positions, token_ids, self._counts, block_m)
 
     def experts(self, x: Activations, topk: TopKOutput, experts: ExpertWeights) -> torch.Tensor:

@@ -5,7 +5,6 @@ registers, where they are the MMA's first operand, and the activations stay in b
 applies SwiGLU as it stores. `small_m.py` is faster for very few tokens per expert, and on Hopper `sm90.py` for many.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -28,23 +27,19 @@ class Mxfp4Config(NamedTuple):
     block_n: int
     stages: int
     min_k_blocks: int  # if K has fewer blocks than this, a CTA takes several N tiles
-    warps: int = 4
-    l2_depth: int = 0  # for `small_m.py`
-    registers: int = 128  # for `small_m.py`: the register limit per thread, which decides the occupancy
+    registers: int | None = None  # the limit per thread, which decides the occupancy
 
 
 # MMA_SYNC_BLOCK_M selects the kernel of `small_m.py`.
 MMA_SYNC_BLOCK_M, SMALL_BLOCK_M, LARGE_BLOCK_M = 8, 16, 64
 CONFIGS = {  # of the gate and up projection, and of the down projection
-    MMA_SYNC_BLOCK_M: (Mxfp4Config(32, 2, 1, 1), Mxfp4Config(128, 2, 4)),
+    MMA_SYNC_BLOCK_M: (Mxfp4Config(64, 3, 1, registers=56), Mxfp4Config(128, 3, 8, registers=80)),
     SMALL_BLOCK_M: (Mxfp4Config(64, 4, 1), Mxfp4Config(128, 3, 8)),
     LARGE_BLOCK_M: (Mxfp4Config(128, 3, 1), Mxfp4Config(128, 3, 8)),
 }
-# With few active experts whose N is at most MAX_NARROW_N, the gate and up projection is bound by the latency of the
-# loop over K. These configs therefore give a warp 16 weight rows instead of 32. Each is used up to the number of active
-# weight rows per SM that is its key. The first prefetches into L2, and the second raises occupancy from 4 CTAs to 5.
-FEW_EXPERTS_CONFIGS = {128: Mxfp4Config(64, 2, 1, l2_depth=4), 768: Mxfp4Config(64, 2, 1, registers=96)}
-MAX_NARROW_N = 1024
+# With few active experts, `small_m.py` is bound by the latency of its loop over K rather than by occupancy. It then
+# takes this config, up to a number of active weight rows per SM: for the gate and up projection, and for the down.
+FEW_EXPERTS_CONFIG, MAX_FEW_ROWS_PER_SM = Mxfp4Config(64, 4, 1, registers=96), (600, 1000)
 
 
 @triton.jit(do_not_specialize=["tokens", "pairs_per_token"])
@@ -87,10 +82,9 @@ def _mxfp4_gemm(
 class Mxfp4Gemm:
     """An instance serves one CUDA stream. Its launches share the tile counter, so two must never run concurrently."""
 
-    def __init__(self, device: torch.device, k_width: int) -> None:
-        """`k_width` is how many consecutive values of a row a thread of `small_m.py` loads."""
+    def __init__(self, device: torch.device) -> None:
         self._num_sms, self._is_hopper, self._use_pdl = sm_count(device), is_hopper(device), pdl.is_supported(device)
-        self._k_width, self._counter = k_width, torch.zeros(1, dtype=torch.int32, device=device)
+        self._counter = torch.zeros(1, dtype=torch.int32, device=device)
 
     def block_m(self, tokens_per_expert: float, experts: ExpertWeights) -> int:
         """The rows in a tile of an expert's list, which also decides the kernel."""
@@ -120,19 +114,16 @@ class Mxfp4Gemm:
             descriptor = tma_descriptor(units.view(-1, GROUP.value), sm90.BLOCK_N.value, GROUP.value)
             sm90.mxfp4_gemm_sm90[(self._num_sms,)](self._counter, x, descriptor, *arguments, launch_pdl=True)
             return out
-        config = CONFIGS[lists.block_m][0 if gated else 1]
-        if gated and lists.block_m == MMA_SYNC_BLOCK_M and n <= MAX_NARROW_N:
-            rows_per_sm = lists.expected_tiles * n / self._num_sms
-            config = next((each for most, each in FEW_EXPERTS_CONFIGS.items() if rows_per_sm <= most), config)
+        kernel, projection = _mxfp4_gemm, 0 if gated else 1
+        config = CONFIGS[lists.block_m][projection]
+        if lists.block_m == MMA_SYNC_BLOCK_M:
+            kernel = small_m.mxfp4_gemm_small_m
+            if lists.expected_tiles * n / self._num_sms <= MAX_FEW_ROWS_PER_SM[projection]:
+                config = FEW_EXPERTS_CONFIG
         n_tiles, max_tiles = n // config.block_n, ceil_div(config.min_k_blocks, k_blocks)
         tiles_per_cta = max(count for count in range(1, max_tiles + 1) if n_tiles % count == 0)
-        grid, tiles = (1, n_tiles // tiles_per_cta, len(lists.tiles)), (lists.block_m, config.block_n, tiles_per_cta)
-        options = {"num_warps": config.warps, "launch_pdl": self._use_pdl}
-        if lists.block_m == MMA_SYNC_BLOCK_M:
-            depths = math.gcd(config.stages, k_blocks), config.l2_depth
-            small_m.mxfp4_gemm_small_m[grid](
-                x, units, *arguments, *tiles, *depths, self._k_width, maxnreg=config.registers, **options
-            )
-        else:
-            _mxfp4_gemm[grid](x, units, *arguments, *tiles, config.stages, **options)
+        kernel[1, n_tiles // tiles_per_cta, len(lists.tiles)](
+            x, units, *arguments, lists.block_m, config.block_n, tiles_per_cta,
+            min(config.stages, tiles_per_cta * k_blocks), maxnreg=config.registers, launch_pdl=self._use_pdl,
+        )  # fmt: skip
         return out

@@ -3,6 +3,9 @@
 `pack` does most of that work at load time. It puts an e2m1 number's sign at bfloat16's sign bit and its other three
 bits across the boundary of exponent and mantissa, or at a fixed shift from there. A mask then yields the number times
 2 ** -126, even if it is subnormal, and one packed multiplication by the group's scale dequantizes two numbers.
+
+Three such patterns fit in 16 bits. A fourth number takes the bits that are left, and an integer multiplication, which
+is a sum of three shifts, moves them into place.
 """
 
 import torch
@@ -18,11 +21,11 @@ GROUP = tl.constexpr(MXFP4_GROUP)
 GROUPS = tl.constexpr(4)  # scale groups per K block; a 16-bit unit holds one number from each
 BLOCK_K = GROUPS.value * MXFP4_GROUP
 # The bit positions of the mantissa, the two exponent bits and the sign, for each number in a unit.
-BIT_POSITIONS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
+BIT_POSITIONS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11))
 HEADROOM = tl.constexpr(32)  # weights come out 2 ** 32 too small, so that scales above 2 also fit bfloat16
 INTERLEAVE = tl.constexpr(8)  # gate and up rows alternate in runs of this many, so that a thread holds both
 DEQUANTIZE = tl.constexpr("""{
-    .reg .b32 even, odd, scale, bits, more, zero; .reg .b16 s0, s1, s2, s3;
+    .reg .b32 even, odd, scale, bits, zero; .reg .b16 s0, s1, s2, s3;
     shl.b32 even, $5, 7; and.b32 even, even, 0x7F807F80; mov.b32 {s0, s2}, even;
     shr.b32 odd, $5, 1; and.b32 odd, odd, 0x7F807F80; mov.b32 {s1, s3}, odd;
     mov.b32 zero, 0x80008000;
@@ -32,9 +35,7 @@ DEQUANTIZE = tl.constexpr("""{
     mov.b32 scale, {s1, s1}; fma.rn.bf16x2 $1, bits, scale, zero;
     shl.b32 bits, $4, 6; and.b32 bits, bits, 0x81C081C0;
     mov.b32 scale, {s2, s2}; fma.rn.bf16x2 $2, bits, scale, zero;
-    shl.b32 bits, $4, 1; and.b32 bits, bits, 0x80008000;
-    shr.b32 more, $4, 3; lop3.b32 bits, more, 0x01800180, bits, 0xEA;
-    shr.b32 more, $4, 7; lop3.b32 bits, more, 0x00400040, bits, 0xEA;
+    shr.b32 bits, $4, 7; and.b32 bits, bits, 0x00D800D8; mul.lo.u32 bits, bits, 0x821; and.b32 bits, bits, 0x81C081C0;
     mov.b32 scale, {s3, s3}; fma.rn.bf16x2 $3, bits, scale, zero;
 }""")
 PACK_CHUNK = 1 << 24  # values that are rearranged at one time, which bounds the temporary memory
