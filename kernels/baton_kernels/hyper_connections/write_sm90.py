@@ -1,9 +1,9 @@
 """Hopper's update of the residual streams for many tokens. The same pass over memory computes the mixing logits.
 
-A CTA takes 64 tokens and loops over the hidden columns, 64 at a time, with TMA loading the old streams and the
-sublayer's output two iterations ahead. The new streams replace the old ones in shared memory, where both the TMA store
-and the logits' WGMMAs read them. The float32 matrix is split into a high and a low bfloat16 part, which together keep
-more of its bits than TF32.
+A CTA takes 64 tokens and loops over the hidden columns, 64 at a time. A producer warp does all the loads and stores
+with TMA, through a three-stage pipeline. The new streams replace the old ones in shared memory, where both the logits'
+WGMMAs and the store read them. A small kernel first splits the float32 matrix into a high and a low bfloat16 part,
+which together keep more of its bits than TF32.
 """
 
 import torch

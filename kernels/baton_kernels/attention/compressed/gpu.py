@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from baton_kernels.arithmetic import ceil_div, next_power_of_2
-from baton_kernels.attention.compressed import masked_sm90, portable, prologue, sm90
+from baton_kernels.attention.compressed import masked, portable, prologue, sm90
 from baton_kernels.attention.compressed.interface import (
     CompressedIndexerInputs,
     CompressedKV,
@@ -64,7 +64,7 @@ class TritonCompressed:
         require(
             self.name, fits, f"heads of at most {MAX_DIM} values, in steps of 16", f"{dim} with {self._rope} for RoPE"
         )
-        self._fp8, self._num_sms = fp8, sm_count(spec.device)
+        self._fp8, self._num_sms, self._max_decode_tokens = fp8, sm_count(spec.device), spec.limits.sequences
         self._index_type = spec.layout.dtype if spec.layout.kind == "unquantized" else torch.float8_e4m3fn
         self._use_pdl = pdl.is_supported(spec.device)
         has_sm90_format = (spec.layout.kind, spec.layout.dtype, dim, self._rope) == SM90_KV_FORMAT
@@ -154,8 +154,9 @@ class TritonCompressed:
         paged = PagedArg.of(window.rows)
         chunks = ceil_div(dim - paged.ROPE.value, SCALE_GROUP) + ceil_div(paged.ROPE.value, SCALE_GROUP)
         is_done = None
-        if self._use_sm90 and tokens > self.max_small_batch and masked_sm90.supports(heads, entries, batch):
-            is_done = masked_sm90.attend(q, window, entries, batch, partials, lse, block, self._num_sms)
+        has_prompts = tokens > max(self.max_small_batch, self._max_decode_tokens)
+        if self._use_sm90 and has_prompts and masked.supports(heads, entries, batch):
+            is_done = masked.attend(q, window, entries, batch, partials, lse, block, self._num_sms)
         kernel, more = (sm90.attend, (block, is_done)) if self._use_sm90 else (portable.attend, (chunks, block, tile))
         kernel[tokens, splits, head_blocks](
             q, paged, PagedArg.of(entries.rows) if entries else None, selected, window_ends, batch.sequences,

@@ -2,40 +2,32 @@
 
 A CTA takes a query tile of 64 (token, head) pairs, whose tokens are consecutive in one sequence. It attends to the
 union of their windows, and then to all the entries of the last one. A bit mask hides those that were not selected.
+`masked.py` decides which query tiles come here, and makes the masks.
 
-A producer warpgroup converts the fp8 KV rows to bfloat16, in a two-stage pipeline. One warpgroup computes QK and the
-softmax, while two others compute the previous tile's PV, each for half of the values. The output is that of `sm90.py`
-with one split.
+The kernel is persistent. A producer warpgroup converts the fp8 KV rows to bfloat16, in a two-stage pipeline. One
+warpgroup computes QK and the softmax, while two others compute the previous tile's PV, each for half of the values.
+The output is that of `sm90.py` with one split.
 """
 
-import math
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from baton_kernels.arithmetic import next_power_of_2, round_up
-from baton_kernels.attention.compressed.interface import CompressedKV, SlidingWindow
 from baton_kernels.attention.compressed.paged_triton import SCALE_GROUP, PagedArg, table_entry
 from baton_kernels.attention.compressed.portable import LOG2_E, row_pointers
 from baton_kernels.attention.compressed.sm90 import DIM, GROUPS, ROPE
 from baton_kernels.attention.sm90.masked_prefill import STAGES, mma_layout, online_softmax, release, wait
 from baton_kernels.attention.sm90.softmax import NO_SCORE
 from baton_kernels.attention.sm90.tile import SMEM_16BIT, TILE, Shared, in_loop
-from baton_kernels.batch import Batch
 from baton_kernels.common import pdl, ptx
 from baton_kernels.common.tma import allocate_barriers
 
 QUERIES, HALF, GROUP_WORDS = gl.constexpr(64), DIM // 2, SCALE_GROUP // 4
 SCALE = LOG2_E * DIM.value**-0.5
 MAX_MASK_TILES = gl.constexpr(64)  # A token's mask has one int64 for each tile of entries.
-# Masked attention reads every entry. With selected entries, it is faster than sparse attention up to this many times
-# top-k for each CTA of `sm90.py` that a query tile replaces.
-MAX_ENTRIES_PER_TOP_K = 0.5
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))  # a scale group of each row, as int32
 # An e4m3 number, sign-extended to 16 bits, shifted and masked, is a bfloat16 number that is 2 ** 120 too small.
@@ -269,7 +261,7 @@ def _pv_warpgroup(
 
 
 @gluon.jit(do_not_specialize=["positions", "sequences", "query_tiles"])
-def _attend_masked_entries(
+def attend_masked_entries(
     q: gl.tensor, window: PagedArg, entries: PagedArg, masks: gl.tensor, is_masked: gl.tensor, positions: gl.tensor,
     sequences: gl.tensor, query_tiles: gl.tensor, out: gl.tensor, lse: gl.tensor, HEADS: gl.constexpr,
     WINDOW: gl.constexpr, RATIO: gl.constexpr,
@@ -295,90 +287,3 @@ def _attend_masked_entries(
         worker_num_warps=[4, 4, 4],
         worker_num_regs=[160, 160, 112],
     )
-
-
-@gluon.jit(do_not_specialize=["positions", "sequences"])
-def _make_entry_masks(
-    selected: gl.tensor, entries: PagedArg, masks: gl.tensor, is_masked: gl.tensor, positions: gl.tensor,
-    sequences: gl.tensor, RATIO: gl.constexpr, TOP_K: gl.constexpr, LIST: gl.constexpr,
-) -> None:  # fmt: skip
-    """One warp turns a token's selected slots into a bit for each entry. It searches the block table for the pages."""
-    LINE: gl.constexpr = gl.BlockedLayout([4], [32], [1], [0])
-    token, words = gl.program_id(0).to(gl.int64), ptx.shared_alloc(2 * MAX_MASK_TILES)
-    count, sequence = (gl.load(positions + token) + 1) // RATIO, gl.load(sequences + token)
-    pdl.wait()
-    if not gl.load(is_masked + token):
-        return
-    word, column = gl.arange(0, 2 * MAX_MASK_TILES, LINE), gl.arange(0, LIST, LINE)
-    slot = gl.load(selected + token * TOP_K + column, column < TOP_K, -1)
-    ptx.shared_load_and_clear(words, word)
-    page, page_index = slot // TILE, gl.zeros_like(slot)
-    for index in range(1, gl.cdiv(count, TILE)):
-        page_index = gl.where(page == gl.load(entries.table + sequence * entries.width + index), index, page_index)
-    entry = page_index * TILE + (slot & TILE - 1)
-    gl.thread_barrier()
-    ptx.shared_or(words, entry // 32, (slot >= 0).to(gl.int32) << entry % 32)
-    gl.thread_barrier()
-    masks = (masks + token * MAX_MASK_TILES).to(gl.pointer_type(gl.int32))
-    gl.store(masks + word, ptx.shared_load_and_clear(words, word))
-
-
-def _masked_tokens(batch: Batch, tile_tokens: int, max_position: float) -> torch.Tensor:
-    """bool [tokens]: whether a token's query tile is whole, consecutive in one sequence and before `max_position`."""
-    rest = len(batch) % tile_tokens
-    positions, sequences = (
-        each[: len(batch) - rest].view(-1, tile_tokens) for each in (batch.positions, batch.sequences)
-    )
-    is_run = ((positions.diff() == 1) & (sequences.diff() == 0)).all(1)
-    is_masked = is_run & (positions[:, 0] >= 0) & (positions[:, -1] < max_position)
-    return F.pad(is_masked[:, None].expand(-1, tile_tokens).flatten(), (0, rest))
-
-
-def supports(heads: int, entries: CompressedKV | None, batch: Batch) -> bool:
-    """A query tile must be whole tokens or lie within one, and a selected entry's page must be one tile."""
-    has_tile_pages = entries is None or entries.selected is None or entries.rows.page_rows == TILE.value
-    return (QUERIES.value % heads == 0 or heads % QUERIES.value == 0) and has_tile_pages and not batch.draft_blocks
-
-
-def attend(
-    q: torch.Tensor, window: SlidingWindow, entries: CompressedKV | None, batch: Batch, out: torch.Tensor,
-    lse: torch.Tensor, sparse_heads: int, num_sms: int,
-) -> torch.Tensor:  # fmt: skip
-    """Fill `out` and `lse` for the tokens for which masked attention is faster, and return which those are.
-
-    The GPU decides that, so a CUDA graph serves any step. `sparse_heads` is the heads in a CTA of `sm90.py`.
-    """
-    (tokens, heads, _), masks, max_position = q.shape, None, math.inf
-    query_tiles, tile_tokens = tokens * heads // QUERIES.value, max(QUERIES.value // heads, 1)
-    ratio, selected, rows = (entries.ratio, entries.selected, PagedArg.of(entries.rows)) if entries else (0, None, None)
-    if selected is not None:
-        occupancy = query_tiles / round_up(query_tiles, num_sms)  # the last wave leaves some SMs idle
-        max_entries = MAX_ENTRIES_PER_TOP_K * selected.shape[1] * (QUERIES.value // sparse_heads) * occupancy
-        max_position = ratio * min(int(max_entries), MAX_MASK_TILES.value * TILE.value)
-    key = _masked_tokens, tile_tokens, max_position
-    arguments = (
-        batch.cached(key, lambda: _masked_tokens(batch, tile_tokens, max_position)),
-        batch.positions,
-        batch.sequences,
-    )
-    if rows and selected is not None:
-        masks, top_k = q.new_empty((tokens, MAX_MASK_TILES.value), dtype=torch.int64), selected.shape[1]
-        _make_entry_masks[(tokens,)](
-            selected, rows, masks, *arguments, ratio, top_k, next_power_of_2(top_k),
-            num_warps=1, launch_pdl=True,
-        )  # fmt: skip
-    _attend_masked_entries[(min(query_tiles, num_sms),)](
-        q,
-        PagedArg.of(window.rows),
-        rows,
-        masks,
-        *arguments,
-        query_tiles,
-        out,
-        lse,
-        heads,
-        window.tokens,
-        ratio,
-        launch_pdl=True,
-    )
-    return arguments[0]
