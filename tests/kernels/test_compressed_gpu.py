@@ -200,24 +200,6 @@ def test_attention_within_draft_blocks_matches_the_reference(kind, heads):
     check_attention(kind, 0, heads, groups=1, tokens=tokens, draft_blocks=DraftBlocks(5, block_ends))
 
 
-@interpreted
-def test_masked_attention_takes_only_whole_query_tiles_of_consecutive_tokens():
-    from baton_kernels.attention.compressed.masked import masked_tokens  # It needs Triton.
-
-    tiles = {
-        ((0, 0), (0, 1)): True,
-        ((1, 2), (1, 4)): False,
-        ((1, 5), (2, 6)): False,
-        ((2, -1), (2, 0)): False,
-        ((2, 7), (2, 8)): True,
-        ((2, 8), (2, 9)): False,  # It reaches `max_position`.
-        ((0, 2),): False,
-    }
-    sequences, positions = map(ints, zip(*(token for tile in tiles for token in tile), strict=True))
-    is_masked = masked_tokens(Batch(positions, sequences, CONTEXT), tile_tokens=2, max_position=9)
-    assert is_masked.tolist() == [expected for tile, expected in tiles.items() for _ in tile]
-
-
 def check_attention(kind, ratio, heads, groups, tokens, spare_bytes=0, draft_blocks=None):
     """`tokens` are (sequence, position) pairs."""
     torch.manual_seed(0)

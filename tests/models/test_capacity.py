@@ -118,6 +118,7 @@ def test_workers_that_do_not_fit_their_gpus_together_are_advised_to_colocate_and
         (SMALL, "org/small --gpu h200 --gpus 4 -tp 4 -dp 2", "no layout of 4 GPUs has -tp 4 -dp 2"),
         (V32, "org/v32 --gpu h100 --gpus 12", "each has 8 GPUs"),
         (V32, "org/v32 --gpu a100 --gpus 8", "use a bfloat16 checkpoint"),
+        (v41_flash_config(), "org/v41 --gpu a100 --gpus 8", "use a bfloat16 checkpoint"),
         (SMALL, "org/small --gpu a100 --kv-cache-dtype fp8", "leave out --kv-cache-dtype"),
         (SMALL, "org/small --gpu h200 --max-model-len 10m", "more than the model's"),
         (BF16, "nvidia/Big-NVFP4 --gpu b200 --gpus 8", "does not serve NVFP4"),

@@ -12,7 +12,7 @@ from baton_workers.models.interface import Placement
 from baton_workers.models.loading.token_classes import read_token_classes
 from baton_workers.parallel.groups import Groups
 from testkit import v41
-from testkit.checkpoints import greedy, reference_logits
+from testkit.checkpoints import greedy, make_checkpoint, reference_logits
 from testkit.configs import v41_flash_config
 from tests.models.checks import on_gpus, peak_bytes, refusal
 from tests.models.files import copy_with, edit_tensors
@@ -95,6 +95,21 @@ def test_a_published_checkpoint_equals_the_reference_on_the_same_values(quantize
     torch.testing.assert_close(harness.run(TOKENS[:90], [80]), reference_logits(plain, TOKENS[:90]), atol=2e-4, rtol=0)
     layer = harness.model.layers[1]
     assert layer.ffn.experts.down.values.dtype == layer.engram.table.values.dtype == torch.uint8
+
+
+@pytest.mark.gpu
+def test_a_published_checkpoint_on_a_gpu_stays_near_the_reference(tmp_path):
+    """Every entry and expert is selected, so that rounding cannot change a top-k."""
+    rows = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "num_attention_heads": 8}
+    widths = {"hidden_size": 256, "moe_intermediate_size": 256, "o_lora_rank": 128}
+    smooth = {"index_topk": 512, "candidate_topk_blocks": 256, "num_experts_per_tok": 4}
+    plain = make_checkpoint("v41", tmp_path / "plain", **rows, **widths, **smooth)
+    folder = v41.quantise(plain, tmp_path / "published")
+    harness = SlidingWindowHarness(folder, "fp8", dtype=torch.bfloat16, device=torch.device("cuda"))
+    errors = relative_errors(harness.run(TOKENS, [300, 1, 80]), reference_logits(plain, TOKENS))
+    medians = [float(chunk.median()) for chunk in errors.split([301, 80, 19])]
+    print(medians, errors.max())
+    assert max(medians) < 0.1 and errors.max() < 0.2  # the references give 0.05 and 0.08 with fp8 activations
 
 
 def test_dummy_weights_are_repeatable_and_sane(quantized_v41):

@@ -50,6 +50,7 @@ def wait() -> None:
 
     The kernel that precedes attention calls this. CTAs that start early are placed wherever there is room. Attention
     has about one long CTA per SM, and loses more when two share an SM than it gains from an early start.
+    Masked attention calls it too, because it fills the SMs' shared memory.
     """
     if cuda_capability_geq(MIN_CAPABILITY):
         gdc_wait()

@@ -65,13 +65,6 @@ def _hash(
     tl.store(target, tl.where(position[:, None] < 0, -1, row), (token[:, None] < count) & (head < HEADS))
 
 
-@triton.jit
-def _from_e4m3(bits: tl.tensor) -> tl.tensor:
-    """Convert without the fp8 instructions that Ampere lacks. float16's exponent bias is 8 more than e4m3's."""
-    wide = bits.to(tl.uint16)
-    return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-
-
 @triton.jit(do_not_specialize=["rows", "count"])
 def _gather(
     values: tl.tensor, scales: tl.tensor, table_rows: int, rows: tl.tensor, out: tl.tensor, count: int,
@@ -87,7 +80,8 @@ def _gather(
         x = tl.load(values + row * DIM + column, exists & (column < DIM), 0)
         if scales is not None:
             exponent = tl.load(scales + row * (DIM // GROUP) + group, exists & (group < DIM // GROUP), 0)
-            x = _from_e4m3(x) * (exponent.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+            scale = (exponent.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+            x = x.to(tl.float8e4nv, bitcast=True).to(tl.float32) * scale
         tl.store(out + index * DIM + column, x, (index < count) & (column < DIM))
 
 

@@ -131,7 +131,7 @@ def project_values(
     y = tl.zeros([GROUP, BLOCK_TOKENS], tl.float32)
     for quarter in tl.static_range(3):
         y = tl.dot(ups[quarter], xs[quarter], y)
-    last = ptx.opaque(ups[3].to(tl.float32)).to(ups[3].dtype)
+    last = ptx.opaque(ups[3].to(tl.float32)).to(ups[3].dtype)  # or the compiler would stage it with the others
     y = tl.dot(last, xs[3], y).to(out.dtype.element_ty)
     at = token[None, :] * width + column
     tl.store(out + at, y, valid[None, :])

@@ -136,7 +136,8 @@ def _combine(
     outputs: tl.tensor, pair_rows: tl.tensor, weights: tl.tensor, addend: tl.tensor, out: tl.tensor, counts: tl.tensor,
     width: tl.tensor, TOP_K: tl.constexpr, PAIRS_PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    pdl.launch_dependents_early()  # The experts' weights have evicted everything that the next kernel reads from L2.
+    # The experts' weights have evicted the next kernel's inputs from L2, so let it start to load them now.
+    pdl.launch_dependents_early()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source_rows: tl.tuple = ()

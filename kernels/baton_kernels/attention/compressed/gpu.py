@@ -56,7 +56,8 @@ def _query_blocks(q: torch.Tensor) -> int:
 class TritonCompressed:
     name = "baton"
     max_splits = MAX_SPLITS
-    max_small_batch: float = 256  # A larger step gets variants with fewer registers, so that more CTAs fit an SM.
+    # A larger step may use masked attention, and gets variants with fewer registers, so that more CTAs fit an SM.
+    max_small_batch: float = 256
 
     def __init__(self, spec: AttentionSpec, fp8: bool) -> None:
         dim, self._rope = spec.qk_dim, spec.layout.rope_dim
@@ -154,8 +155,9 @@ class TritonCompressed:
         paged = PagedArg.of(window.rows)
         chunks = ceil_div(dim - paged.ROPE.value, SCALE_GROUP) + ceil_div(paged.ROPE.value, SCALE_GROUP)
         is_done = None
-        has_prompts = tokens > max(self.max_small_batch, self._max_decode_tokens)
-        if self._use_sm90 and has_prompts and masked.supports(heads, entries, batch):
+        # A step that could be all decode tokens would mostly launch masked attention for nothing.
+        is_large = tokens > max(self.max_small_batch, self._max_decode_tokens)
+        if self._use_sm90 and is_large and masked.supports(heads, entries, batch):
             is_done = masked.attend(q, window, entries, batch, partials, lse, block, self._num_sms)
         kernel, more = (sm90.attend, (block, is_done)) if self._use_sm90 else (portable.attend, (chunks, block, tile))
         kernel[tokens, splits, head_blocks](

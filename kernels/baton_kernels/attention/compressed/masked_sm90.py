@@ -75,7 +75,7 @@ class Task(NamedTuple):
 
 @gluon.jit
 def _load_task(step: Step, index: gl.tensor, HEADS: gl.constexpr, WINDOW: gl.constexpr, RATIO: gl.constexpr) -> Task:
-    """The last query tiles have the most entries, so they come first."""
+    """A prompt's last query tiles have the most entries, so the CTAs take the step's tiles in reverse."""
     first_query = (step.query_tiles - 1 - index) * QUERIES
     token = first_query // HEADS
     position, sequence = ptx.warp_uniform(gl.load(step.positions + token)), gl.load(step.sequences + token)

@@ -88,7 +88,7 @@ def attend(
     TOP_K: gl.constexpr, BLOCK: gl.constexpr, is_done: gl.tensor,
 ) -> None:  # fmt: skip
     """`is_done`, if given, marks the tokens that `masked_sm90.py` has taken."""
-    if is_done is not None and gl.load(is_done + gl.program_id(0)):
+    if is_done is not None and pdl.load_before_wait(is_done + gl.program_id(0)):
         pdl.wait()  # The next kernel waits only for this one, so this one must not end before its predecessor.
         return
     QK_LAYOUT: gl.constexpr = tile.qk_layout(BLOCK, 4)

@@ -26,7 +26,7 @@ def _fetch_weights(
     unit_tile: Shared, scale_tile: Shared, units: gl.tensor, scales: gl.tensor, iteration: gl.tensor, N: gl.constexpr,
     K_BLOCKS: gl.constexpr, TILES_PER_CTA: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Iterations count the K blocks of all the CTA's N tiles. One past the end reads nothing."""
+    """Iterations count the K blocks of all the CTA's N tiles. An iteration past the last reads nothing."""
     BLOCK_N: gl.constexpr = unit_tile.shape[0]
     COPY: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [gl.num_warps(), 1], [1, 0])
     exists, first = gl.to_tensor(iteration < TILES_PER_CTA * K_BLOCKS), iteration * N
@@ -41,7 +41,7 @@ def _fetch_weights(
 
 @gluon.jit
 def _fetch_inputs(tile: Shared, x: gl.tensor, valid: gl.tensor, iteration: gl.tensor, K_BLOCKS: gl.constexpr) -> None:
-    """This completes an iteration's group of copies."""
+    """This commits an iteration's copies. The first group also has the weights of all the first stages."""
     async_copy.async_copy_global_to_shared(tile, x + iteration % K_BLOCKS * BLOCK_K, valid[:, None])
     async_copy.commit_group()
 
@@ -103,4 +103,6 @@ def mxfp4_gemm_small_m(
             for group in gl.static_range(GROUPS):
                 acc = ampere.mma_v2(groups[group], inputs[group], acc)
             stage = gl.where(stage + 1 < STAGES, stage + 1, 0)
+        if TILES_PER_CTA == 1:  # The epilogue may reuse the shared memory, into which the last refills still write.
+            async_copy.wait_group(0)
         store_result(out, acc, pair, valid, column + n_tile * BLOCK_N, swiglu_limit, GATED, N)

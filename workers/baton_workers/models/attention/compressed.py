@@ -72,7 +72,7 @@ class CompressedAttentionConfig(DecoderConfig):
         if self.head_dim % 2 or self.index_head_dim % 4:
             raise ValueError("head_dim must be even, and index_head_dim a multiple of 4")
         if self.o_lora_rank % self.linear_format.row_alignment:
-            raise ValueError(f"o_lora_rank must be a multiple of the fp8 block, {self.linear_format.row_alignment}")
+            raise ValueError(f"o_lora_rank must be a multiple of {self.linear_format.row_alignment} for fp8 weights")
         return self
 
 

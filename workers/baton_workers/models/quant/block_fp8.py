@@ -78,10 +78,12 @@ class RequantizedFp8(BlockFp8):
         stored, small = values(1, 1), self.stored_block
         (rows, columns), (row_blocks, column_blocks) = stored.shape, self._grid(stored.shape)
         exact = stored.new_zeros(row_blocks * self.block, column_blocks * self.block, dtype=torch.float32)
-        each = scales(small, small).float().repeat_interleave(small, 0).repeat_interleave(small, 1)
-        exact[:rows, :columns] = stored.float().mul_(each[:rows, :columns])
+        exact[:rows, :columns] = stored
+        old_scales = scales(small, small).float()[:, None, :, None]
+        small_blocks = exact.view(-1, small, exact.shape[1] // small, small)
+        small_blocks[: len(old_scales), :, : old_scales.shape[2]] *= old_scales
         blocks = exact.view(row_blocks, self.block, column_blocks, self.block)
-        largest = blocks.abs().amax((1, 3), keepdim=True).clamp_min(MIN_BLOCK_MAX)
+        largest = torch.linalg.vector_norm(blocks, math.inf, (1, 3), keepdim=True).clamp_min(MIN_BLOCK_MAX)
         new_scales = (largest / FP8_MAX).log2().ceil().exp2()
         blocks /= new_scales
         return Weight(exact[:rows, :columns].to(FP8), new_scales.view(row_blocks, column_blocks))
