@@ -8,7 +8,7 @@ before the PDL wait, which hides the load behind the previous kernel.
 import triton
 import triton.language as tl
 
-from baton_kernels.common import pdl, ptx
+from baton_kernels.common import pdl
 from baton_kernels.gemm.activations import GROUP, group_scale
 from baton_kernels.kv_cache.kernels import rope_head_block, write_keys, write_latents
 from baton_kernels.norm.gpu import rms_norm_row
@@ -107,32 +107,18 @@ def project_values(
     out: tl.tensor, values: tl.tensor, scales: tl.tensor, scale_stride: int, V_DIM: tl.constexpr, LATENT: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A CTA computes 128 values of one head, which is one fp8 scale group, so it can also quantize them.
-
-    The last quarter of the weights waits in registers. That leaves enough shared memory for a CTA of attention, so this
-    one can start, and load its weights, while attention fills the GPU.
-    """
+    """A CTA computes 128 values of one head, which is one fp8 scale group, so it can also quantize them."""
     pdl.launch_dependents_early()
     group, width = tl.program_id(0), tl.num_programs(0) * GROUP
     head, column = group * GROUP // V_DIM, group * GROUP + tl.arange(0, GROUP)[:, None]
     token = (tl.program_id(1) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
-    QUARTER: tl.constexpr = LATENT // 4
-    valid, k = token < tokens, tl.arange(0, QUARTER)
+    valid, k = token < tokens, tl.arange(0, LATENT)
     value_up += head * up_stride + group * GROUP % V_DIM * LATENT
     pdl.prefetch_rows(value_up, 8 * LATENT, GROUP // 8, 8 * LATENT)
-    ups: tl.tuple = ()
-    for quarter in tl.static_range(4):
-        ups += (tl.load(value_up + tl.arange(0, GROUP)[:, None] * LATENT + quarter * QUARTER + k[None, :]),)
+    up = tl.load(value_up + tl.arange(0, GROUP)[:, None] * LATENT + k[None, :])
     pdl.wait_and_launch_dependents()
-    attn_out += token[None, :] * stride + head * head_stride + k[:, None]
-    xs: tl.tuple = ()
-    for quarter in tl.static_range(4):
-        xs += (tl.load(attn_out + quarter * QUARTER, valid[None, :], 0.0),)
-    y = tl.zeros([GROUP, BLOCK_TOKENS], tl.float32)
-    for quarter in tl.static_range(3):
-        y = tl.dot(ups[quarter], xs[quarter], y)
-    last = ptx.opaque(ups[3].to(tl.float32)).to(ups[3].dtype)  # or the compiler would stage it with the others
-    y = tl.dot(last, xs[3], y).to(out.dtype.element_ty)
+    x = tl.load(attn_out + token[None, :] * stride + head * head_stride + k[:, None], valid[None, :], 0.0)
+    y = tl.dot(up, x).to(out.dtype.element_ty)
     at = token[None, :] * width + column
     tl.store(out + at, y, valid[None, :])
     if values is not None:
