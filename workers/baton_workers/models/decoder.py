@@ -174,8 +174,8 @@ class DecoderPass:
         if stays.all():  # DP ranks gather each new batch's positions together, so all need a new one in every layer.
             self._step = replace(step, batch=replace(step.batch))
             return x
-        leaving = row_indices(np.flatnonzero(~stays), device)
-        layer.attention.write_kv(Activations(x.values.index_select(0, leaving)), select_tokens(step, leaving))
+        # These layers are bound by the host, so it is faster to write some KV twice than to select the leaving tokens.
+        layer.attention.write_kv(x, step)
         is_idle = not stays.any()
         if is_idle and self._model.ctx.groups.data.size == 1:
             self._has_tokens = False

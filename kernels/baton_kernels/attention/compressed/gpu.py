@@ -155,9 +155,7 @@ class TritonCompressed:
         paged = PagedArg.of(window.rows)
         chunks = ceil_div(dim - paged.ROPE.value, SCALE_GROUP) + ceil_div(paged.ROPE.value, SCALE_GROUP)
         is_done = None
-        # A step that could be all decode tokens would mostly launch masked attention for nothing.
-        is_large = tokens > max(self.max_small_batch, self._max_decode_tokens)
-        if self._use_sm90 and is_large and masked.supports(heads, entries, batch):
+        if self._use_sm90 and self._is_large_prefill(batch) and masked.supports(heads, entries, batch):
             is_done = masked.attend(q, window, entries, batch, partials, lse, block, self._num_sms)
         kernel, more = (sm90.attend, (block, is_done)) if self._use_sm90 else (portable.attend, (chunks, block, tile))
         kernel[tokens, splits, head_blocks](
@@ -166,6 +164,15 @@ class TritonCompressed:
         )  # fmt: skip
         out = q.new_empty(groups, tokens, heads * dim // groups)
         return self._merge(partials, lse, sinks, window.cos_sin, out, batch)
+
+    def _is_large_prefill(self, batch: Batch) -> bool:
+        """Whether masked attention is worth its launches.
+
+        It is not in a step that could be all decode tokens. Nor is it for the tokens that are left once others have
+        skipped layers, which have distances but no spans. Their layers are bound by the host.
+        """
+        has_skipped = batch.distances is not None and not batch.spans
+        return len(batch) > max(self.max_small_batch, self._max_decode_tokens) and not has_skipped
 
     def _merge(
         self, partials: torch.Tensor, lse: torch.Tensor, sinks: torch.Tensor, cos_sin: torch.Tensor, out: torch.Tensor,
