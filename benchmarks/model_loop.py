@@ -29,6 +29,7 @@ from testkit.engine import LocalEngine, local_engine
 
 DECODE_STEPS = 48
 WARM_UP_STEPS = 4
+DECODE_ROOM = 2 * DECODE_STEPS  # tokens for the timed steps and those around them
 PREFILL_RUNS = 3
 PROFILE_LINES = 24
 
@@ -146,6 +147,9 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.batch, args.context, args.prefill_tokens) < 1:
         parser.error("--batch, --context and --prefill-tokens must be positive")
+    needed = max(args.prefill_tokens + 1, args.context + DECODE_ROOM)
+    if args.max_model_len is not None and args.max_model_len < needed:
+        parser.error(f"--max-model-len must be at least {needed} for this --context and --prefill-tokens")
     if not torch.cuda.is_available() and (args.profile or not args.model):
         parser.error("the default model and --profile need a GPU; give a small --model to try the benchmark on the CPU")
     flags = {"decode_backend": args.backend, "prefill_backend": args.backend, "max_num_seqs": args.batch}
