@@ -62,7 +62,7 @@ def test_the_plain_fp8_layout_is_refused(flash):
         ({"num_experts_per_tok": 9}, "more than n_routed_experts"),
         ({"scoring_func": "sigmoid"}, "'sigmoid' is not supported"),
         ({"expert_dtype": "nvfp4"}, "'nvfp4' is not supported"),
-        ({"quantization_config": V4_QUANTIZATION}, "o_lora_rank must be a multiple of the fp8 block"),
+        ({"quantization_config": V4_QUANTIZATION}, "o_lora_rank must be a multiple of 128 for fp8"),
     ],
 )
 def test_a_bad_config_is_refused_in_one_line(checkpoint, tmp_path, fields, words):
