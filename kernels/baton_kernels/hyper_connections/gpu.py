@@ -1,4 +1,4 @@
-"""The launchers of the hyper-connections' kernels. A small step takes two launches, and a large one three."""
+"""The launchers of the hyper-connections' kernels. A small step takes two launches, and a large one up to four."""
 
 import torch
 

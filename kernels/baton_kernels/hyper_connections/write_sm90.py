@@ -23,14 +23,14 @@ from baton_kernels.hyper_connections.interface import ResidualStreams
 
 TILE = gl.constexpr(64)  # tokens, and columns
 PADDED_LOGITS = gl.constexpr(32)
-SPLIT_COLUMNS = gl.constexpr(4096)  # per CTA of `_split_matrix`
+MATRIX_COLUMNS = gl.constexpr(4096)  # per CTA of `_split_matrix`
 STAGES, WARPS = gl.constexpr(3), 8
 
 
 @triton.jit
 def _split_matrix(matrix: tl.tensor, parts: tl.tensor, WIDTH: tl.constexpr, LOGITS: tl.constexpr) -> None:
     """Row i of `matrix` becomes rows 2i and 2i + 1 of `parts`. The rows of padding are zeros."""
-    logit, column = tl.program_id(1), tl.program_id(0) * SPLIT_COLUMNS + tl.arange(0, SPLIT_COLUMNS)
+    logit, column = tl.program_id(1), tl.program_id(0) * MATRIX_COLUMNS + tl.arange(0, MATRIX_COLUMNS)
     weights = tl.load(matrix + logit * WIDTH + column, (logit < LOGITS) & (column < WIDTH), 0.0)
     high = weights.to(tl.bfloat16)
     pdl.wait_and_launch_dependents()
@@ -159,7 +159,7 @@ def write_with_logits(
     splits = ceil_div(hidden, split_columns)
     new, partials = torch.empty_like(old), old.new_empty((tokens, splits, PADDED_LOGITS.value), dtype=torch.float32)
     parts = old.new_empty(2 * PADDED_LOGITS.value, count * hidden)
-    _split_matrix[ceil_div(count * hidden, SPLIT_COLUMNS.value), PADDED_LOGITS.value](
+    _split_matrix[ceil_div(count * hidden, MATRIX_COLUMNS.value), PADDED_LOGITS.value](
         matrix, parts, count * hidden, len(matrix), launch_pdl=True
     )
     descriptors = (tma_descriptor(each.view(len(each), -1), TILE.value, TILE.value) for each in (old, y, new, parts))

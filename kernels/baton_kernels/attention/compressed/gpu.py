@@ -154,13 +154,14 @@ class TritonCompressed:
         lse = q.new_empty((tokens, heads, splits), dtype=torch.float32)
         paged = PagedArg.of(window.rows)
         chunks = ceil_div(dim - paged.ROPE.value, SCALE_GROUP) + ceil_div(paged.ROPE.value, SCALE_GROUP)
-        is_done = None
+        is_taken = None
         if self._use_sm90 and self._is_large_prefill(batch) and masked.supports(heads, entries, batch):
-            is_done = masked.attend(q, window, entries, batch, partials, lse, block, self._num_sms)
-        kernel, more = (sm90.attend, (block, is_done)) if self._use_sm90 else (portable.attend, (chunks, block, tile))
+            is_taken = masked.attend(q, window, entries, batch, partials, lse, block, self._num_sms)
+        kernel = sm90.attend if self._use_sm90 else portable.attend
+        kernel_args = (block, is_taken) if self._use_sm90 else (chunks, block, tile)
         kernel[tokens, splits, head_blocks](
             q, paged, PagedArg.of(entries.rows) if entries else None, selected, window_ends, batch.sequences,
-            partials, lse, heads, window_rows, ratio, top_k, *more, launch_pdl=self._use_pdl,
+            partials, lse, heads, window_rows, ratio, top_k, *kernel_args, launch_pdl=self._use_pdl,
         )  # fmt: skip
         out = q.new_empty(groups, tokens, heads * dim // groups)
         return self._merge(partials, lse, sinks, window.cos_sin, out, batch)

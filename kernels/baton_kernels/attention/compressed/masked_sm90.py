@@ -38,7 +38,7 @@ DEQUANTIZE = gl.constexpr("""{
     prmt.b32 high, $2, 0, 0xB3A2; shl.b32 high, high, 4; and.b32 high, high, 0x87F087F0;
     fma.rn.bf16x2 low, low, $3, zero; fma.rn.bf16x2 $1, high, $3, zero; mov.b32 $0, low;
 }""")
-EXPONENT_GAP = gl.constexpr(120)
+BIAS_DIFFERENCE = gl.constexpr(120)  # between the exponents of bfloat16 and e4m3
 
 
 class Pipeline(NamedTuple):
@@ -53,8 +53,8 @@ class Pipeline(NamedTuple):
     empty: Shared
 
 
-class Step(NamedTuple):
-    is_masked: gl.tensor
+class BatchArg(NamedTuple):
+    is_taken: gl.tensor  # bool [tokens]: whether this kernel computes the token
     positions: gl.tensor
     sequences: gl.tensor
     query_tiles: gl.tensor
@@ -74,14 +74,16 @@ class Task(NamedTuple):
 
 
 @gluon.jit
-def _load_task(step: Step, index: gl.tensor, HEADS: gl.constexpr, WINDOW: gl.constexpr, RATIO: gl.constexpr) -> Task:
+def _load_task(
+    batch: BatchArg, index: gl.tensor, HEADS: gl.constexpr, WINDOW: gl.constexpr, RATIO: gl.constexpr
+) -> Task:
     """A prompt's last query tiles have the most entries, so the CTAs take the step's tiles in reverse."""
-    first_query = (step.query_tiles - 1 - index) * QUERIES
+    first_query = (batch.query_tiles - 1 - index) * QUERIES
     token = first_query // HEADS
-    position, sequence = ptx.warp_uniform(gl.load(step.positions + token)), gl.load(step.sequences + token)
+    position, sequence = ptx.warp_uniform(gl.load(batch.positions + token)), gl.load(batch.sequences + token)
     start, end = gl.maximum(position + 1 - WINDOW, 0), position + max(QUERIES // HEADS, 1)
     entries_end, window_tiles = end // RATIO if RATIO else end * 0, gl.cdiv(end - start, TILE)
-    tiles = gl.where(gl.load(step.is_masked + token), window_tiles + gl.cdiv(entries_end, TILE), 0)
+    tiles = gl.where(gl.load(batch.is_taken + token), window_tiles + gl.cdiv(entries_end, TILE), 0)
     return Task(first_query, position, sequence, start, end, entries_end, window_tiles, ptx.warp_uniform(tiles))
 
 
@@ -94,10 +96,8 @@ def _first_row(task: Task, tile: gl.tensor) -> gl.tensor:
 def _load_pages(task: Task, tile: gl.tensor, window: PagedArg, entries: PagedArg) -> gl.tuple:
     """A tile's block table entries, for `row_pointers`."""
     in_window, row = tile < task.window_tiles, _first_row(task, tile) + gl.arange(0, TILE, gl.SliceLayout(1, WORDS))
-    exists, source = (
-        row < gl.where(in_window, task.window_end, task.entries_end),
-        table_entry(window, task.sequence, row),
-    )
+    exists = row < gl.where(in_window, task.window_end, task.entries_end)
+    source = table_entry(window, task.sequence, row)
     if entries is not None:
         source = gl.where(in_window, source, table_entry(entries, task.sequence, row))
     return gl.load(source, exists, 0), row, exists, in_window
@@ -113,22 +113,22 @@ def _locate_rows(pages: gl.tuple, window: PagedArg, entries: PagedArg) -> gl.tup
 
 @gluon.jit
 def _load_group(rows: gl.tuple, GROUP: gl.constexpr) -> gl.tensor:
-    return gl.load(
-        rows[0] + GROUP * GROUP_WORDS + gl.arange(0, GROUP_WORDS, gl.SliceLayout(0, WORDS))[None, :], rows[1], 0
-    )
+    values, exists, _ = rows
+    word = gl.arange(0, GROUP_WORDS, gl.SliceLayout(0, WORDS))[None, :]
+    return gl.load(values + GROUP * GROUP_WORDS + word, exists, 0)
 
 
 @gluon.jit
 def _producer(
-    pipeline: Pipeline, step: Step, window: PagedArg, entries: PagedArg, HEADS: gl.constexpr, WINDOW: gl.constexpr,
+    pipeline: Pipeline, batch: BatchArg, window: PagedArg, entries: PagedArg, HEADS: gl.constexpr, WINDOW: gl.constexpr,
     RATIO: gl.constexpr,
 ) -> None:  # fmt: skip
     """A missing row becomes zeros. Once a scale group is converted, its registers take that group of the next tile."""
     AS_WORDS: gl.constexpr = gl.NVMMASharedLayout(128, 32)
     groups = pipeline.kv._reinterpret(gl.int32, [STAGES * (GROUPS + 1), TILE, SCALE_GROUP // 2], AS_WORDS)
     rope_words, iteration = GROUPS * GROUP_WORDS + gl.arange(0, ROPE // 2, gl.SliceLayout(0, WORDS))[None, :], 0
-    for index in range(gl.program_id(0), step.query_tiles, gl.num_programs(0)):
-        task = _load_task(step, index, HEADS, WINDOW, RATIO)
+    for index in range(gl.program_id(0), batch.query_tiles, gl.num_programs(0)):
+        task = _load_task(batch, index, HEADS, WINDOW, RATIO)
         if task.tiles > 0:
             first_pages, pages = _load_pages(task, 0, window, entries), _load_pages(task, 1, window, entries)
             rows = _locate_rows(first_pages, window, entries)
@@ -144,8 +144,8 @@ def _producer(
                 async_copy.commit_group()
                 next_words: gl.tuple = ()
                 for group in gl.static_range(GROUPS):
-                    exponent = gl.minimum(((exponents >> 8 * group).to(gl.int32) & 0xFF) + EXPONENT_GAP, 254)
-                    inputs = [words[group], exponent * 0x00800080]
+                    exponent = gl.minimum(((exponents >> 8 * group).to(gl.int32) & 0xFF) + BIAS_DIFFERENCE, 254)
+                    inputs = [words[group], exponent * 0x00800080]  # the scale, as a pair of bfloat16 numbers
                     low, high = gl.inline_asm_elementwise(DEQUANTIZE, "=r,=r,r,r", inputs, (gl.int32,) * 2, True, 1)
                     groups.index(first + group).store(gl.join(low, high).reshape(TILE, SCALE_GROUP // 2))
                     next_words += (_load_group(rows, group),)
@@ -171,13 +171,13 @@ def _offsets(first_query: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _qk_warpgroup(
-    pipeline: Pipeline, step: Step, q: gl.tensor, masks: gl.tensor, lse: gl.tensor, HEADS: gl.constexpr,
+    pipeline: Pipeline, batch: BatchArg, q: gl.tensor, masks: gl.tensor, lse: gl.tensor, HEADS: gl.constexpr,
     WINDOW: gl.constexpr, RATIO: gl.constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = mma_layout(TILE)
     column, iteration = gl.arange(0, TILE, gl.SliceLayout(0, LAYOUT))[None, :].to(gl.int64), 0
-    for index in range(gl.program_id(0), step.query_tiles, gl.num_programs(0)):
-        task = _load_task(step, index, HEADS, WINDOW, RATIO)
+    for index in range(gl.program_id(0), batch.query_tiles, gl.num_programs(0)):
+        task = _load_task(batch, index, HEADS, WINDOW, RATIO)
         if task.tiles > 0:
             for half in gl.static_range(2):
                 async_copy.async_copy_global_to_shared(
@@ -188,10 +188,8 @@ def _qk_warpgroup(
             pdl.prefetch_range(q + next_query.to(gl.int64) * DIM, gl.where(next_query < 0, 0, 2 * QUERIES * DIM))
             query = task.first_query + gl.arange(0, QUERIES, gl.SliceLayout(1, LAYOUT))
             end_position = task.first_position + 1 + query // HEADS - task.first_query // HEADS
-            running_max, row_sum = (
-                gl.full_like(query, NO_SCORE, dtype=gl.float32),
-                gl.zeros_like(query, dtype=gl.float32),
-            )
+            running_max = gl.full_like(query, NO_SCORE, dtype=gl.float32)
+            row_sum = gl.zeros_like(query, dtype=gl.float32)
             selected = gl.full_like(query, -1, dtype=gl.int64)
             async_copy.wait_group(0)
             hopper.fence_async_shared()
@@ -214,10 +212,10 @@ def _qk_warpgroup(
                     selected = gl.load(masks + query // HEADS * MAX_MASK_TILES + ahead, exists, -1)
                 scores = hopper.warpgroup_mma_wait(0, deps=[scores])
                 scores = gl.where(visible[:, None] >> column & 1 != 0, scores, float("-inf"))
-                weights, rescale, running_max, row_sum = online_softmax(scores, running_max, row_sum, SCALE)
+                probs, rescale, running_max, row_sum = online_softmax(scores, running_max, row_sum, SCALE)
                 if tile == task.tiles - 1:  # Every token attends to itself, so the sum is positive.
-                    rescale, weights = rescale / row_sum, weights * (1 / row_sum)[:, None]
-                pipeline.probabilities.index(stage).store(weights.to(gl.bfloat16))
+                    rescale, probs = rescale / row_sum, probs * (1 / row_sum)[:, None]
+                pipeline.probabilities.index(stage).store(probs.to(gl.bfloat16))
                 pipeline.rescales.index(stage).store(rescale)
                 hopper.fence_async_shared()
                 release(pipeline.p_full, iteration)
@@ -227,14 +225,14 @@ def _qk_warpgroup(
 
 @gluon.jit
 def _pv_warpgroup(
-    pipeline: Pipeline, step: Step, out: gl.tensor, HEADS: gl.constexpr, WINDOW: gl.constexpr, RATIO: gl.constexpr,
+    pipeline: Pipeline, batch: BatchArg, out: gl.tensor, HEADS: gl.constexpr, WINDOW: gl.constexpr, RATIO: gl.constexpr,
     WARPGROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     """ptxas refuses a WGMMA of all HALF columns, which needs more than the 128 registers that a thread starts with."""
     WIDTH: gl.constexpr = HALF // 2
     iteration = 0
-    for index in range(gl.program_id(0), step.query_tiles, gl.num_programs(0)):
-        task = _load_task(step, index, HEADS, WINDOW, RATIO)
+    for index in range(gl.program_id(0), batch.query_tiles, gl.num_programs(0)):
+        task = _load_task(batch, index, HEADS, WINDOW, RATIO)
         if task.tiles > 0:
             acc = (gl.zeros([QUERIES, WIDTH], gl.float32, mma_layout(WIDTH)),) * 2
             for tile in range(task.tiles):
@@ -262,7 +260,7 @@ def _pv_warpgroup(
 
 @gluon.jit(do_not_specialize=["positions", "sequences", "query_tiles"])
 def attend_masked_entries(
-    q: gl.tensor, window: PagedArg, entries: PagedArg, masks: gl.tensor, is_masked: gl.tensor, positions: gl.tensor,
+    q: gl.tensor, window: PagedArg, entries: PagedArg, masks: gl.tensor, is_taken: gl.tensor, positions: gl.tensor,
     sequences: gl.tensor, query_tiles: gl.tensor, out: gl.tensor, lse: gl.tensor, HEADS: gl.constexpr,
     WINDOW: gl.constexpr, RATIO: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -275,14 +273,14 @@ def attend_masked_entries(
         allocate_barriers(STAGES, 1),
         allocate_barriers(STAGES, 2),
     )
-    step = Step(is_masked, positions, sequences, query_tiles)
+    batch = BatchArg(is_taken, positions, sequences, query_tiles)
     pdl.wait()
     gl.warp_specialize(
         [
-            (_qk_warpgroup, (pipeline, step, q, masks, lse, HEADS, WINDOW, RATIO)),
-            (_pv_warpgroup, (pipeline, step, out, HEADS, WINDOW, RATIO, 0)),
-            (_pv_warpgroup, (pipeline, step, out, HEADS, WINDOW, RATIO, 1)),
-            (_producer, (pipeline, step, window, entries, HEADS, WINDOW, RATIO)),
+            (_qk_warpgroup, (pipeline, batch, q, masks, lse, HEADS, WINDOW, RATIO)),
+            (_pv_warpgroup, (pipeline, batch, out, HEADS, WINDOW, RATIO, 0)),
+            (_pv_warpgroup, (pipeline, batch, out, HEADS, WINDOW, RATIO, 1)),
+            (_producer, (pipeline, batch, window, entries, HEADS, WINDOW, RATIO)),
         ],
         worker_num_warps=[4, 4, 4],
         worker_num_regs=[160, 160, 112],

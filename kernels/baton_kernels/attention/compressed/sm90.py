@@ -85,10 +85,10 @@ def _start_pv(acc: gl.tuple, pairs: gl.tuple, rope_values: gl.tensor, weights: S
 def attend(
     q: gl.tensor, window: PagedArg, entries: PagedArg, selected: gl.tensor, positions: gl.tensor, sequences: gl.tensor,
     partials: gl.tensor, lse: gl.tensor, HEADS: gl.constexpr, WINDOW: gl.constexpr, RATIO: gl.constexpr,
-    TOP_K: gl.constexpr, BLOCK: gl.constexpr, is_done: gl.tensor,
+    TOP_K: gl.constexpr, BLOCK: gl.constexpr, is_taken: gl.tensor,
 ) -> None:  # fmt: skip
-    """`is_done`, if given, marks the tokens that `masked_sm90.py` has taken."""
-    if is_done is not None and pdl.load_before_wait(is_done + gl.program_id(0)):
+    """`is_taken`, if given, marks the tokens that `masked_sm90.py` has taken."""
+    if is_taken is not None and pdl.load_before_wait(is_taken + gl.program_id(0)):
         pdl.wait()  # The next kernel waits only for this one, so this one must not end before its predecessor.
         return
     QK_LAYOUT: gl.constexpr = tile.qk_layout(BLOCK, 4)
