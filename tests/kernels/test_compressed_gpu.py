@@ -123,6 +123,18 @@ def test_rows_state_entries_and_queries_match_the_reference(kind, ratio, splits,
         assert is_written.any() and (got.pages[untouched] == 0xFF).all()
 
 
+@pytest.mark.parametrize("tokens", [400, small(8)])
+def test_a_rank_prepares_the_indexers_queries_of_its_own_tokens_with_the_same_bits(tokens):
+    torch.manual_seed(0)
+    batch, rows = Batch(ints(range(tokens)), ints([0] * tokens), tokens), slice(tokens // 2, tokens - 1)
+    ops, window, q = backends("fp8")[0], window_of(None), randn(tokens, 8, DIM, dtype=BF16)
+    index = CompressedIndexerInputs(randn(tokens, 64, INDEX_DIM, dtype=BF16), randn(1, tokens, 64))
+    own = CompressedIndexerInputs(index.q[rows], index.weights[:, rows], rows.start)
+    (expected_q, expected), (rotated, prepared) = (ops.prepare_queries(q, window, i, [], batch) for i in (index, own))
+    assert torch.equal(rotated, expected_q)
+    assert all(torch.equal(got.float(), whole[rows].float()) for got, whole in zip(prepared, expected, strict=True))
+
+
 @pytest.mark.parametrize(
     ("kind", "ratio", "length"),
     [("fp8", 1, 300), ("unquantized", 2, 300), small("fp8", 2, 5), small("unquantized", 1, 2)],

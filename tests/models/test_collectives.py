@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from baton_kernels.ordered_sum.reference import ordered_sum
+from baton_workers.models.attention import indexer
 from baton_workers.models.residual import HyperConnection, ShiftedHyperConnection
 from baton_workers.parallel import groups, sequence
 from baton_workers.parallel.groups import Group, Groups
@@ -64,13 +65,19 @@ def prefill_and_draft(folder, group):
 def with_and_without_sequence_parallelism(group, folders):
     group, results = replace(group, ordered_sum=ordered_sum), []
     for min_tokens in 100, math.inf:
-        with mock.patch.object(sequence, "MIN_TOKENS", min_tokens):
+        with (
+            mock.patch.object(sequence, "MIN_TOKENS", min_tokens),
+            mock.patch.object(indexer, "MIN_TOKENS_PER_RANK", min_tokens / 2),
+        ):
             results.append([prefill_and_draft(folder, group) for folder in folders])
     return results
 
 
 def test_sequence_parallelism_halves_the_hyper_connections_and_changes_no_bit(tmp_path):
-    """V4.1 also has Engram and skips layers, and each drafter reads hidden states that the ranks have divided."""
+    """The ranks also divide attention's input projections and the indexer's queries.
+
+    V4.1 has Engram and skips layers, and each drafter reads hidden states that the ranks have divided.
+    """
     folders = [make_dspark_checkpoint(kind, tmp_path / kind) for kind in ("v4", "v41")]
     for divided, replicated in on_ranks(2, tmp_path, with_and_without_sequence_parallelism, folders):
         for folder, (logits, rows), (expected, all_rows) in zip(folders, divided, replicated, strict=True):

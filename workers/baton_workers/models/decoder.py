@@ -77,7 +77,7 @@ class DecoderLayer:
         self.engram = Engram(spec.engram, ctx, weights, f"{name}.engram") if spec.engram else None
 
     def __call__(self, x: Activations, residual: Residual, step: ForwardContext) -> None:
-        """`x` is `attention_input` for all tokens. The FFN's output stays in `residual`, for the next connection."""
+        """`x` comes from `attention_input`. The FFN's output stays in `residual`, for the next connection."""
         residual.output = self.attention(x, step)
         residual.output = self.ffn(step.layout.gather_input(self.ffn_input(residual)), step)
 
@@ -155,7 +155,7 @@ class DecoderPass:
         self.run_until(self._model.num_layers)
         if not self._has_tokens:
             return self._residual.stream.new_zeros(self._num_tokens, self._residual.stream.shape[-1])
-        return self._for_all_tokens(self._next_input(self._model.head_input).values)
+        return self._for_all_tokens(self._step.layout.gather(self._next_input(self._model.head_input).values))
 
     def finish_kv(self) -> None:
         """The last layer's KV cache depends on neither its attention nor its FFN, so those are skipped."""
@@ -188,7 +188,7 @@ class DecoderPass:
             for tensor in (self._step.batch.positions, *self._step.selections.values()):
                 tensor.fill_(-1)
         self._rows = rows if self._rows is None else self._rows.index_select(0, rows)
-        return Activations(x.values.index_select(0, rows))
+        return Activations(step.layout.gather(x.values).index_select(0, rows))
 
     def _for_all_tokens(self, values: torch.Tensor) -> torch.Tensor:
         if self._rows is None:
@@ -205,8 +205,8 @@ class DecoderPass:
 
     def _next_input(self, connection: ResidualConnection) -> Activations:
         """A layer's hidden state exists only here, because the next connection is what adds the layer's output."""
-        x, layout = connection(self._residual), self._step.layout
+        x = connection(self._residual)
         if self.next_layer in self._hidden_layers:
-            hidden = layout.gather(connection.hidden_state(self._residual))
+            hidden = self._step.layout.gather(connection.hidden_state(self._residual))
             self.hidden_states[self.next_layer] = self._for_all_tokens(hidden)
-        return layout.gather_input(x)
+        return x

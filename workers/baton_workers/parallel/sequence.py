@@ -2,6 +2,7 @@
 
 Hyper-connections are bound by memory, and under plain tensor parallelism every rank computes them for every token. A
 large step therefore replaces each sublayer's all-reduce by a reduce-scatter before them and an all-gather after them.
+Attention's input projections are not sharded, so they too run before the all-gather.
 """
 
 from dataclasses import dataclass

@@ -34,6 +34,8 @@ SM90_KV_FORMAT = "fp8", torch.bfloat16, sm90.DIM.value, sm90.ROPE.value  # that 
 MAX_DIM = 512
 MAX_SPLITS = 16
 HEAD_BLOCK = 16
+SMALL_QUERY_VALUES, LARGE_QUERY_VALUES = 2048, 4096  # per CTA, in a small step and in a large one
+WARPS, OVERLAP_WARPS = 4, 2  # per CTA of `prepare_queries`, and of its launch for many overlapping groups
 MERGE_HEADS = 4  # per CTA when there is one split; with one head each, launching the CTAs is the bottleneck
 TILE_ROWS = 64  # for fp8 rows; wider rows get proportionally fewer
 
@@ -49,8 +51,8 @@ def _compress_arg(step: CompressorStep) -> CompressArg:
     return CompressArg(PagedArg.of(step.state), PagedArg.of(step.entries), norm.weight, norm.eps, *constants)
 
 
-def _query_blocks(q: torch.Tensor) -> int:
-    return ceil_div(q.shape[1] * next_power_of_2(q.shape[2]), prologue.QUERY_VALUES.value)
+def _query_blocks(q: torch.Tensor, cta_values: int) -> int:
+    return ceil_div(q.shape[1] * next_power_of_2(q.shape[2]), cta_values)
 
 
 class TritonCompressed:
@@ -112,27 +114,35 @@ class TritonCompressed:
         self, q: torch.Tensor, window: SlidingWindow, index: CompressedIndexerInputs | None,
         compressions: Sequence[CompressorStep], batch: Batch,
     ) -> tuple[torch.Tensor, IndexerQueries | None]:  # fmt: skip
-        out, prepared, index_shape = q.new_empty(q.shape), None, (0, 0)
+        compressors, no_heads = tuple(map(_compress_arg, compressions)), q[:, :0]
+        if compressors and len(batch) > self.max_small_batch:  # They need many registers, and so their own launch.
+            warps = OVERLAP_WARPS if compressions[0].compressor.overlaps else WARPS
+            self._prepare(no_heads, window, None, compressors, batch, warps)
+            compressors = ()
+        if index and len(index.q) < len(batch):
+            _, prepared = self._prepare(no_heads, window, index, (), index.tokens_of(batch))
+            return self._prepare(q, window, None, compressors, batch)[0], prepared
+        return self._prepare(q, window, index, compressors, batch)
+
+    def _prepare(
+        self, q: torch.Tensor, window: SlidingWindow, index: CompressedIndexerInputs | None,
+        compressors: tuple[CompressArg, ...], batch: Batch, warps: int = WARPS,
+    ) -> tuple[torch.Tensor, IndexerQueries | None]:  # fmt: skip
+        """One launch, in which `index` has all the tokens of `batch`, and `q` may have no heads."""
+        cta_values = SMALL_QUERY_VALUES if len(batch) <= self.max_small_batch else LARGE_QUERY_VALUES
+        out, prepared, index_shape, q_blocks = q.new_empty(q.shape), None, (0, 0), _query_blocks(q, cta_values)
         indexer_args: tuple[Any, ...] = None, 0, None, 0, None, None
-        query_roles = _query_blocks(q)
+        roles = len(compressors) + q_blocks
         if index:
-            index_shape, query_roles = (index.q.shape[1], index.q.shape[2]), query_roles + _query_blocks(index.q)
+            index_shape, roles = (index.q.shape[1], index.q.shape[2]), roles + _query_blocks(index.q, cta_values)
             scaled_weights = q.new_empty(index.q.shape[:2], dtype=torch.float32)
             prepared = q.new_empty(index.q.shape, dtype=self._index_type), scaled_weights
             indexer_args = index.q, index.q.stride(0), _partials_arg(index.weights), len(index.weights), *prepared
-        eps = window.norm.eps if window.normalizes_queries else None
-
-        def launch(compress_args: tuple[CompressArg, ...], roles: int) -> None:
-            prologue.prepare_queries[len(batch), roles](
-                q, q.stride(0), eps, out, *indexer_args, compress_args, window.cos_sin, batch.positions,
-                batch.sequences, *q.shape[1:], _query_blocks(q), *index_shape, self._rope, launch_pdl=self._use_pdl,
-            )  # fmt: skip
-
-        compress_args = tuple(map(_compress_arg, compressions))
-        if compress_args and len(batch) > self.max_small_batch:  # The compressors need many registers.
-            launch(compress_args, len(compress_args))
-            compress_args = ()
-        launch(compress_args, len(compress_args) + query_roles)
+        prologue.prepare_queries[len(batch), roles](
+            q, q.stride(0), window.norm.eps if window.normalizes_queries else None, out, *indexer_args, compressors,
+            window.cos_sin, batch.positions, batch.sequences, *q.shape[1:], q_blocks, *index_shape, self._rope,
+            cta_values, num_warps=warps, launch_pdl=self._use_pdl,
+        )  # fmt: skip
         return out, prepared
 
     def attend(

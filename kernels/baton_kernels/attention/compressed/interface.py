@@ -60,8 +60,15 @@ class EntryTarget(NamedTuple):
 
 
 class CompressedIndexerInputs(NamedTuple):
+    """The indexer's inputs for consecutive tokens of a batch, which need not be all of them."""
+
     q: torch.Tensor  # [tokens, index_heads, index_dim]
     weights: torch.Tensor  # [splits, tokens, index_heads]
+    first_token: int = 0
+
+    def tokens_of(self, batch: Batch) -> Batch:
+        rows = slice(self.first_token, self.first_token + len(self.q))
+        return Batch(batch.positions[rows], batch.sequences[rows], batch.max_context)
 
 
 class CompressedKV(NamedTuple):

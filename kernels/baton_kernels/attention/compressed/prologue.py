@@ -26,8 +26,7 @@ from baton_kernels.kv_cache.kernels import as_type, quantize
 from baton_kernels.norm.gpu import rms_norm_row
 
 STATE_COLUMNS = tl.constexpr(512)  # per CTA
-COMPRESS_ROWS = tl.constexpr(8)  # tokens loaded per iteration
-QUERY_VALUES = tl.constexpr(2048)  # per CTA
+COMPRESS_ROWS = tl.constexpr(8)  # tokens loaded per iteration; a page of state has at least as many
 
 
 class PartialsArg(NamedTuple):
@@ -115,34 +114,46 @@ def write_kv(
 
 
 @triton.jit
+def _load_pages(state: PagedArg, sequence: tl.tensor, first: tl.tensor) -> tl.tuple:
+    """The pages of the first and the last of COMPRESS_ROWS rows. A lookup for every row would run one after another."""
+    first_page = tl.load(table_entry(state, sequence, tl.maximum(first, 0)))
+    return first_page, tl.load(table_entry(state, sequence, first + COMPRESS_ROWS - 1))
+
+
+@triton.jit
 def _compress(
     compressor: CompressArg, position: tl.tensor, sequence: tl.tensor, cos_sin: tl.tensor, ROPE: tl.constexpr
 ) -> None:
-    """Pool a group with a softmax per channel. Each of COMPRESS_ROWS rows runs an online softmax, merged at the end."""
+    """Pool a group with an online softmax for each channel."""
     DIM: tl.constexpr = compressor.entries.DIM
+    POOLED: tl.constexpr = compressor.GROUPS * compressor.RATIO
+    RUN: tl.constexpr = min(compressor.RATIO, COMPRESS_ROWS)  # rows that are adjacent in memory
+    tl.static_assert(compressor.state.PAGE_ROWS % COMPRESS_ROWS == 0 and POOLED % COMPRESS_ROWS == 0)
     column, entry = columns_of(compressor.entries), position // compressor.RATIO
+    first = position + 1 - POOLED  # It is negative for the first entry, if groups overlap.
     norm_weight = tl.load(compressor.weight + column, column < DIM, 0.0)
     entry_page = tl.load(table_entry(compressor.entries, sequence, entry))
+    first_page, last_page = _load_pages(compressor.state, sequence, first)
+    runs = tl.maximum(first + RUN * tl.arange(0, POOLED // RUN), 0)
+    starts = values_at(compressor.state, tl.load(table_entry(compressor.state, sequence, runs)), runs)
+    pdl.prefetch_rows_at(starts, RUN * compressor.state.VALUE_BYTES)
     pdl.prefetch_vector(cos_sin + entry * compressor.RATIO * ROPE, ROPE)
-    if compressor.GROUPS * compressor.RATIO > COMPRESS_ROWS:  # the loop would wait for DRAM in every iteration
-        rows = tl.maximum(position - tl.arange(0, compressor.GROUPS * compressor.RATIO), 0)
-        starts = values_at(compressor.state, tl.load(table_entry(compressor.state, sequence, rows)), rows)
-        pdl.prefetch_rows_at(starts, compressor.state.VALUE_BYTES)
-    running_max = tl.full([COMPRESS_ROWS, column.shape[1]], -1e30, tl.float32)
-    acc, row_sum = tl.zeros_like(running_max), tl.zeros_like(running_max)
+    running_max = tl.full(column.shape, -1e30, tl.float32)
+    acc, total = tl.zeros_like(running_max), tl.zeros_like(running_max)
     pdl.wait_and_launch_dependents()
-    for start in tl.range(0, compressor.GROUPS * compressor.RATIO, COMPRESS_ROWS, loop_unroll_factor=2):
-        offset = start + tl.arange(0, COMPRESS_ROWS)[:, None]
-        row = position + 1 - compressor.GROUPS * compressor.RATIO + offset
-        page = tl.load(table_entry(compressor.state, sequence, row), row >= 0, 0)
-        source = as_type(values_at(compressor.state, page, row), tl.float32) + offset // compressor.RATIO * DIM + column
+    for start in range(0, POOLED, COMPRESS_ROWS):
+        offset = tl.arange(0, COMPRESS_ROWS)[:, None]
+        row = first + start + offset
+        source = values_at(compressor.state, tl.where(offset < RUN, first_page, last_page), tl.maximum(row, 0))
+        source = as_type(source, tl.float32) + (start + offset) // compressor.RATIO * DIM + column
+        if start + COMPRESS_ROWS < POOLED:
+            first_page, last_page = _load_pages(compressor.state, sequence, first + start + COMPRESS_ROWS)
         inside = (row >= 0) & (column < DIM)
         values, gates = tl.load(source, inside, 0.0), tl.load(source + compressor.GROUPS * DIM, inside, -1e30)
-        new_max = tl.maximum(running_max, gates)
-        rescale, weight, running_max = tl.exp(running_max - new_max), tl.exp(gates - new_max), new_max
-        acc, row_sum = acc * rescale + weight * values, row_sum * rescale + weight
-    rescale = tl.exp(running_max - tl.max(running_max, 0)[None, :])
-    x = (tl.sum(acc * rescale, 0) / tl.sum(row_sum * rescale, 0))[None, :]
+        new_max = tl.maximum(running_max, tl.max(gates, 0)[None, :])
+        rescale, weights, running_max = tl.exp(running_max - new_max), tl.exp(gates - new_max), new_max
+        acc, total = acc * rescale + tl.sum(weights * values, 0)[None, :], total * rescale + tl.sum(weights, 0)[None, :]
+    x = acc / total
     x = apply_tail_rope(_rms_norm(x, compressor.eps, DIM) * norm_weight, cos_sin, entry * compressor.RATIO, DIM, ROPE)
     store_row(compressor.entries, entry_page, entry, x)
 
@@ -175,11 +186,13 @@ def write_entries(
 
 
 @triton.jit
-def _load_heads(q: tl.tensor, stride: int, block: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+def _load_heads(
+    q: tl.tensor, stride: int, block: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, CTA_VALUES: tl.constexpr
+) -> tl.tuple:
     """A block of this token's heads in float32, their indices, their offsets in the output, and the mask."""
     WIDTH: tl.constexpr = triton.next_power_of_2(DIM)
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
-    head = block * (QUERY_VALUES // WIDTH) + tl.arange(0, QUERY_VALUES // WIDTH)
+    head = block * (CTA_VALUES // WIDTH) + tl.arange(0, CTA_VALUES // WIDTH)
     at, inside = head[:, None] * DIM + column, (head[:, None] < HEADS) & (column < DIM)
     return tl.load(q + token * stride + at, inside, 0.0).to(tl.float32), head, token * (HEADS * DIM) + at, inside
 
@@ -190,6 +203,7 @@ def prepare_queries(
     weights: PartialsArg, splits: int, index_out: tl.tensor, scaled_weights: tl.tensor, compressors: tl.tuple,
     cos_sin: tl.tensor, positions: tl.tensor, sequences: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
     BLOCKS: tl.constexpr, INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr, ROPE: tl.constexpr,
+    CTA_VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     token, role = tl.program_id(0), tl.program_id(1)
     position = tl.load(positions + token)
@@ -202,13 +216,15 @@ def prepare_queries(
         return
     pdl.prefetch_vector(cos_sin + tl.maximum(position, 0) * ROPE, ROPE)
     pdl.wait_and_launch_dependents()
-    if block < BLOCKS:
-        x, _, at, inside = _load_heads(q, stride, block, HEADS, DIM)
+    if BLOCKS > 0 and block < BLOCKS:
+        x, _, at, inside = _load_heads(q, stride, block, HEADS, DIM, CTA_VALUES)
         if eps is not None:
             x = _rms_norm(x, eps, DIM)
         tl.store(out + at, apply_tail_rope(x, cos_sin, position, DIM, ROPE), inside)
     elif index_q is not None:
-        y, head, index_at, index_inside = _load_heads(index_q, index_stride, block - BLOCKS, INDEX_HEADS, INDEX_DIM)
+        y, head, index_at, index_inside = _load_heads(
+            index_q, index_stride, block - BLOCKS, INDEX_HEADS, INDEX_DIM, CTA_VALUES
+        )
         weight = _load(weights, splits, head, head < INDEX_HEADS)
         y = apply_tail_rope(y, cos_sin, position, INDEX_DIM, ROPE)
         if index_out.dtype.element_ty.is_fp8():

@@ -74,8 +74,9 @@ class TorchCompressed:
             _compress(compression, window.cos_sin, batch)
         acc_dtype, prepared = accumulation_dtype(q.device), None
         if index:
-            rotated = _apply_rope(index.q.to(acc_dtype), window.cos_sin, batch.positions).to(q.dtype)
-            prepared = self._indexer.prepare(rotated, index.weights.sum(0), None, batch)
+            tokens = index.tokens_of(batch)
+            rotated = _apply_rope(index.q.to(acc_dtype), window.cos_sin, tokens.positions).to(q.dtype)
+            prepared = self._indexer.prepare(rotated, index.weights.sum(0), None, tokens)
         heads = q.to(acc_dtype)
         if window.normalizes_queries:
             heads = F.rms_norm(heads, q.shape[-1:], eps=window.norm.eps)

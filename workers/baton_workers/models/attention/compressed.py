@@ -30,11 +30,11 @@ from baton_kernels.spec import AttentionSpec, Limits
 from baton_runtime.errors import StartupError
 from baton_workers.cache.pools import Pool, Window
 from baton_workers.models.attention.compressor import HEAVY, SPARSE, WINDOW_ONLY, Compressor, CompressorSpec, LayerPool
-from baton_workers.models.attention.indexer import select_top_k
+from baton_workers.models.attention.indexer import own_rows, select_top_k
 from baton_workers.models.config import DecoderConfig
 from baton_workers.models.context import ForwardContext, ModelContext, StepMemory
 from baton_workers.models.interface import PagedCache, Placement
-from baton_workers.models.linear import FusedLinear, split_rows
+from baton_workers.models.linear import FusedLinear, SeparableLinear, split_rows
 from baton_workers.models.loading.fields import Count, Number, must_be
 from baton_workers.models.loading.manifest import NamedTensors, TensorSpec, head_ranges, nonempty_shard
 from baton_workers.models.loading.weights import WeightLoader
@@ -205,12 +205,12 @@ class CompressedAttention:
             for compressor, entry in zip(spec.compressors, spec.row_formats(ctx.placement), strict=False)
         ]
 
-        from_hidden, from_q_latent = {"q": ["wq_a"], "kv": ["wkv"]}, {"q": ["wq_b"]}
+        from_hidden, from_q_latent = {"q": ["wq_a"], "kv": ["wkv"]}, {"q": "wq_b"}
         if self.has_indexer:
-            from_hidden["index_weights"], from_q_latent["index_q"] = ["indexer.weights_proj"], ["indexer.wq_b"]
+            from_hidden["index_weights"], from_q_latent["index_q"] = ["indexer.weights_proj"], "indexer.wq_b"
         from_hidden |= spec.compressor_projections
         self.input_proj = FusedLinear(gemm, weights, prefix, from_hidden)
-        self.q_proj = FusedLinear(gemm, weights, prefix, from_q_latent)
+        self.q_proj = SeparableLinear(gemm, weights, prefix, from_q_latent, ctx.device)
         self.q_norm = NormWeights(weights.tensor(f"{prefix}.q_norm.weight"), config.rms_norm_eps)
         self.kv_norm = NormWeights(weights.tensor(f"{prefix}.kv_norm.weight"), config.rms_norm_eps)
         self.sinks = weights.tensor(f"{prefix}.attn_sink")
@@ -240,7 +240,7 @@ class CompressedAttention:
 
     def _write_kv_and_queries(self, x: Activations, step: ForwardContext) -> AttentionOperands:
         """Write the window, the compressors' state and the finished entries. The same kernels prepare the queries."""
-        batch, inputs = step.batch, self.input_proj.partials(x)
+        batch, inputs = step.batch, self.input_proj.gathered_partials(x, step.layout)
         window_rows = self.window_pool.view(step.cache)
         window = SlidingWindow(window_rows, self.config.sliding_window, self.kv_norm, self.cos_sin)
         compressors = [compressor.step(inputs[compressor.name], step.cache) for compressor in self.compressors]
@@ -258,11 +258,19 @@ class CompressedAttention:
         compressors: list[CompressorStep],
         batch: Batch,
     ) -> tuple[torch.Tensor, IndexerQueries | None]:
-        queries, index = self.q_proj(q_latent), None
+        """The indexer's queries are only those of the tokens whose top-k this rank selects."""
+        rows, index = slice(0, len(batch)), None
+        if self.has_indexer:
+            rows = own_rows(entry_batch(batch, self.ratio), self.ctx.groups.tensor)
+        if rows == slice(0, len(batch)):
+            queries = self.q_proj(q_latent)
+        else:
+            latents = {"q": q_latent, "index_q": Activations(q_latent.values[rows])}
+            queries = {name: self.q_proj.output(name, latent) for name, latent in latents.items()}
         if self.has_indexer:
             # The published formula also scales the weights by a positive constant, which cannot change the top-k.
             index_q = queries["index_q"].unflatten(1, (self.config.index_n_heads, -1))
-            index = CompressedIndexerInputs(index_q, inputs["index_weights"])
+            index = CompressedIndexerInputs(index_q, inputs["index_weights"][:, rows], rows.start)
         q = queries["q"].unflatten(1, (len(self.sinks), -1))
         return self.ops.prepare_queries(q, window, index, compressors, batch)
 

@@ -54,9 +54,18 @@ def is_split(batch: Batch, group: Group) -> bool:
     return group.size > 1 and (bool(batch.spans) or ceil_div(len(batch), group.size) >= MIN_TOKENS_PER_RANK)
 
 
+def own_rows(batch: Batch, group: Group) -> slice:
+    """The tokens whose top-k this rank selects. Every rank has all the keys, so the ranks split a large batch."""
+    if not is_split(batch, group):
+        return slice(0, len(batch))
+    per_rank = ceil_div(len(batch), group.size)
+    return slice(group.rank * per_rank, (group.rank + 1) * per_rank)
+
+
 def select_top_k(
     indexer: Indexer, queries: IndexerQueries, cache: LayerCache, batch: Batch, group: Group, top_k: int
 ) -> torch.Tensor:
+    """The selections of all tokens, from the `queries` of `own_rows`."""
     return select_across_ranks(
         lambda q, weights, part: indexer.select(q, weights, cache, part), queries, batch, group, top_k
     )
@@ -65,17 +74,13 @@ def select_top_k(
 def select_across_ranks(
     select: Callable[..., torch.Tensor], inputs: tuple[torch.Tensor, ...], batch: Batch, group: Group, width: int
 ) -> torch.Tensor:
-    """`select(*inputs, batch)`, which is int32 [tokens, width].
-
-    Every rank has all the keys, so the ranks split the tokens of a large batch and all-gather the results.
-    """
+    """int32 [tokens, width]: every rank's `select(*inputs, its part of the batch)`. `inputs` have only `own_rows`."""
     if not is_split(batch, group):
         return select(*inputs, batch)
-    per_rank = ceil_div(len(batch), group.size)
-    rows = slice(group.rank * per_rank, (group.rank + 1) * per_rank)
+    rows = own_rows(batch, group)
     local = batch.cached(select_across_ranks, lambda: batch.sub_batch(rows))
-    slots = inputs[0].new_empty((per_rank, width), dtype=torch.int32)
+    slots = inputs[0].new_empty((rows.stop - rows.start, width), dtype=torch.int32)
     slots[len(local) :] = -1
     if len(local):
-        slots[: len(local)] = select(*(each[rows] for each in inputs), local)
+        slots[: len(local)] = select(*inputs, local)
     return group.all_gather_rows(slots)[: len(batch)]

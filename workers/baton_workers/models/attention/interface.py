@@ -17,7 +17,7 @@ from baton_workers.parallel.groups import Group
 
 class AttentionLayer(Protocol):
     def __call__(self, x: Activations, step: ForwardContext) -> torch.Tensor:
-        """Write the step's KV cache and attend. The output has been through `step.layout.reduce`."""
+        """Write the step's KV cache and attend. `x` and the output have this rank's rows in `step.layout`."""
 
     def write_kv(self, x: Activations, step: ForwardContext) -> object:
         """Only write the KV cache."""

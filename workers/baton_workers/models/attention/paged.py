@@ -14,7 +14,7 @@ from baton_kernels.kv_cache.interface import RopeTable
 from baton_kernels.kv_cache.layout import FP8_MAX, PAGE_SIZE, CacheLayout, LayerCache
 from baton_kernels.spec import AttentionSpec, Limits
 from baton_workers.cache.pools import Pool
-from baton_workers.models.attention.indexer import select_top_k
+from baton_workers.models.attention.indexer import own_rows, select_top_k
 from baton_workers.models.attention.routes import AttentionRoute, split
 from baton_workers.models.context import ForwardContext, ModelContext, StepMemory, attention_dtype
 from baton_workers.models.interface import PagedCache, Placement
@@ -142,7 +142,9 @@ class PagedAttentionLayer(ABC):
 
     def _select(self, queries: IndexerQueries, cache: LayerCache, route: AttentionRoute) -> torch.Tensor:
         assert self.ops.indexer
-        return select_top_k(self.ops.indexer, queries, cache, route.batch, self.ctx.groups.tensor, self.spec.top_k)
+        (q, weights), group = queries, self.ctx.groups.tensor
+        rows = own_rows(route.batch, group)
+        return select_top_k(self.ops.indexer, (q[rows], weights[rows]), cache, route.batch, group, self.spec.top_k)
 
     def _attend_decompressed(
         self, q: torch.Tensor, cache: LayerCache, route: AttentionRoute, slots: torch.Tensor | None

@@ -33,7 +33,7 @@ from baton_workers.models.attention.compressed import (
     entry_batch,
 )
 from baton_workers.models.attention.compressor import STATE_PAGE_ROWS, LayerPool
-from baton_workers.models.attention.indexer import select_across_ranks
+from baton_workers.models.attention.indexer import own_rows, select_across_ranks
 from baton_workers.models.context import ForwardContext, ModelContext, StepMemory
 from baton_workers.models.interface import Placement
 from baton_workers.models.loading.fields import Count, LayerIds, must_be
@@ -149,7 +149,7 @@ class SharedEntriesAttention(CompressedAttention):
 
     def __call__(self, x: Activations, step: ForwardContext) -> torch.Tensor:
         by_entry = entry_batch(step.batch, self.ratio) if self.has_indexer else step.batch
-        inputs, window = self.input_proj.partials(x), self._window(step)
+        inputs, window = self.input_proj.gathered_partials(x, step.layout), self._window(step)
         q, indexer_queries = self._queries(self._write(inputs, window, step), inputs, window, [], step.batch)
         entries = None
         if self.ratio:
@@ -160,7 +160,7 @@ class SharedEntriesAttention(CompressedAttention):
         return self._attend(q, window, entries, step)
 
     def write_kv(self, x: Activations, step: ForwardContext) -> None:
-        self._write(self.input_proj.partials(x), self._window(step), step)
+        self._write(self.input_proj.gathered_partials(x, step.layout), self._window(step), step)
 
     def _select_indexer(self) -> CandidateIndexer:
         blocks = CandidateBlocks(self.config.candidate_block_size, self.config.candidate_topk_blocks)
@@ -208,6 +208,7 @@ class SharedEntriesAttention(CompressedAttention):
             both = select_across_ranks(with_candidates, queries, batch, group, sum(widths))
             selections[SELECTED], selections[CANDIDATES] = (part.contiguous() for part in both.split(widths, 1))
         elif self.role.uses_candidates:
-            selections[SELECTED] = select_across_ranks(among, (*queries, selections[CANDIDATES]), batch, group, top_k)
+            candidates = selections[CANDIDATES][own_rows(batch, group)]
+            selections[SELECTED] = select_across_ranks(among, (*queries, candidates), batch, group, top_k)
         else:
             selections[SELECTED] = self._select(queries, rows, keys, batch)
