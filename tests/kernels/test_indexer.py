@@ -165,6 +165,19 @@ def test_large_and_empty_decode_batches(shape):
     case.check(case.decode([]))
 
 
+@gpu
+@pytest.mark.parametrize("top_k", [512, 1024])
+@pytest.mark.parametrize("spread", [0, 1], ids=["all tied", "distinct"])
+def test_a_small_top_k_is_exact_in_a_prefill_that_takes_fewer_warps_for_each_row(top_k, spread):
+    """The contexts cross top-k, the length from which groups are selected first, and a tile of the groups' minima."""
+    spans = [Span(sequence, 100, context + 50) for sequence, context in enumerate((top_k, 8192, 65536))]
+    case = PagedKeys(replace(V32, top_k=top_k), [span.context for span in spans], spread=spread)
+    batch = case.prefill(*spans)
+    q, weights = case.queries(len(batch))
+    selected = case.shape.indexer(128 << 20).select(q, weights, case.cache, batch)
+    assert torch.equal(selected, case.expected(q, weights, batch))
+
+
 @pytest.mark.parametrize("shape", MAIN)
 def test_prompts_may_come_as_decode_tokens_among_others_and_padding(shape):
     k = shape.top_k

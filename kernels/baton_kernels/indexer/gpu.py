@@ -18,15 +18,16 @@ from baton_kernels.workspace import ALIGNMENT, BufferSpec, Workspace
 CALLER = "the Triton indexer"
 GROUP = scores.GROUP.value
 # CTAs per SM.
-DECODE_CTAS, PREFILL_CTAS, SELECT_CTAS, PORTABLE_CTAS = 4, 3, 2, 8
+DECODE_CTAS, PREFILL_CTAS, PORTABLE_CTAS = 4, 3, 8
+SELECT_REGISTERS = 64
 PREFILL_PAGES = 32  # per CTA: enough to amortize loading its queries, and few enough for a short last wave
 MAX_SPLITS = 16  # KV splits when there are no spans, so that the host does not know the context lengths
 MIN_PREFILL_TOKENS = 128  # above this, a batch with no spans and few sequences is scored like a prefill
 
 
-def _registers(ctas: int, warps: int = 4) -> int:
-    """The register limit per thread at which `ctas` CTAs fit on an SM."""
-    return 65536 // (ctas * warps * 32) // 8 * 8
+def _registers(ctas: int) -> int:
+    """The register limit per thread at which `ctas` CTAs of one warpgroup fit on an SM."""
+    return 65536 // (ctas * 128) // 8 * 8
 
 
 def score_buffers(radix_keys: int) -> tuple[BufferSpec, BufferSpec]:
@@ -75,10 +76,10 @@ class TritonIndexer:
         self, tile: chunks.QueryTile, scratch: list[torch.Tensor], positions: torch.Tensor, sequences: torch.Tensor,
         table: torch.Tensor, out: torch.Tensor, use_pdl: bool = False,
     ) -> None:  # fmt: skip
-        warps = top_k.WARPS.value
+        warps = top_k.num_warps(out.shape[1], tile.count / self.num_sms)
         top_k.select_slots[(tile.count,)](
             *scratch, positions, sequences, table, table.stride(0), out, tile.start, tile.width,
-            TOP_K=out.shape[1], launch_pdl=use_pdl, num_warps=warps, maxnreg=_registers(SELECT_CTAS, warps),
+            TOP_K=out.shape[1], launch_pdl=use_pdl, num_warps=warps, maxnreg=SELECT_REGISTERS,
         )  # fmt: skip
 
     def _is_prefill_like(self, batch: Batch) -> bool:

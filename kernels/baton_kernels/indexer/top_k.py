@@ -9,40 +9,48 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from baton_kernels.common import pdl, ptx
+from baton_kernels.gemm.sm90.pipeline import one_per_thread
 from baton_kernels.indexer.scores import GROUP, TILE_ARGUMENTS, WORST_KEY, add
 from baton_kernels.kv_cache.kernels import PAGE_SIZE
 
 MAX_TOP_K = 4096  # two lists of this length and the histogram fit in static shared memory
-WARPS = gl.constexpr(16)
-THREADS = gl.constexpr(32 * WARPS.value)
-TILE = gl.constexpr(32 * THREADS.value)  # 32 keys per thread, so that its flags fill one word
+WARP_KEYS = gl.constexpr(32 * 32)  # in a tile: 32 keys per thread, so that its flags fill one word
 DIGIT_BITS = gl.constexpr(11)
 BINS = gl.constexpr(1 << DIGIT_BITS.value)
 # The histogram array holds the bins, an overflow bin, the outcome of a pass, and a sum for each warp.
 OUTCOME, WARP_SUMS, HISTOGRAM_WORDS = (gl.constexpr(BINS.value + offset) for offset in (1, 2, 2 + 32))
 
-LINE = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS.value], [0]))
-LANES = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [WARPS.value, 1], [1, 0]))
-# A tile as [groups of 8 lanes, 8 loads, 8 lanes, 4 keys], so that 8 lanes read a whole cache line.
-TILED = gl.constexpr(gl.BlockedLayout([1, 8, 1, 4], [4, 1, 8, 1], [WARPS.value, 1, 1, 1], [3, 2, 1, 0]))
+
+@gluon.constexpr_function
+def _tile_layout(warps: int) -> gl.BlockedLayout:
+    """A tile as [groups of 8 lanes, 8 loads, 8 lanes, 4 keys], so that 8 lanes read a whole cache line."""
+    return gl.BlockedLayout([1, 8, 1, 4], [4, 1, 8, 1], [warps, 1, 1, 1], [3, 2, 1, 0])
 
 
 @gluon.constexpr_function
-def _runs(each: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, each], [32, 1], [WARPS.value, 1], [1, 0])
+def _runs(each: int, warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, each], [32, 1], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def _thread_ids() -> gl.tensor:
+    return gl.arange(0, 32 * gl.num_warps(), one_per_thread(gl.num_warps()))
 
 
 @gluon.jit
 def _numbers(COUNT: gl.constexpr) -> gl.tensor:
-    """0 to COUNT - 1 as [THREADS, each], so that a thread holds consecutive numbers."""
-    EACH: gl.constexpr = COUNT // THREADS
-    thread = gl.arange(0, THREADS, gl.SliceLayout(1, _runs(EACH)))
-    return thread[:, None] * EACH + gl.arange(0, EACH, gl.SliceLayout(0, _runs(EACH)))[None, :]
+    """0 to COUNT - 1 as [threads, each], so that a thread holds consecutive numbers."""
+    EACH: gl.constexpr = COUNT // (32 * gl.num_warps())
+    RUNS: gl.constexpr = _runs(EACH, gl.num_warps())
+    thread = gl.arange(0, COUNT // EACH, gl.SliceLayout(1, RUNS))
+    return thread[:, None] * EACH + gl.arange(0, EACH, gl.SliceLayout(0, RUNS))[None, :]
 
 
 @gluon.jit
 def _exclusive_scan(counts: gl.tensor, histogram: gl.tensor) -> gl.tuple:
     """The CTA-wide exclusive prefix sum of `counts`, and their total. A barrier must come before the next call."""
+    WARPS: gl.constexpr = gl.num_warps()
+    LANES: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
     warp = gl.arange(0, WARPS, gl.SliceLayout(1, LANES))[:, None]
     lane = gl.arange(0, 32, gl.SliceLayout(0, LANES))[None, :]
     by_warp = gl.convert_layout(counts.reshape(WARPS, 32), LANES, assert_trivial=True)
@@ -51,7 +59,7 @@ def _exclusive_scan(counts: gl.tensor, histogram: gl.tensor) -> gl.tuple:
     gl.thread_barrier()
     sums = ptx.shared_load(histogram, WARP_SUMS + lane)
     before = within + gl.sum(gl.where(lane < warp, sums, 0), 1)[:, None]
-    before = gl.convert_layout(before.reshape(THREADS), counts.type.layout, assert_trivial=True)
+    before = gl.convert_layout(before.reshape(counts.shape), counts.type.layout, assert_trivial=True)
     return before, gl.sum(gl.where(lane < WARPS, sums, 0))
 
 
@@ -59,8 +67,9 @@ def _exclusive_scan(counts: gl.tensor, histogram: gl.tensor) -> gl.tuple:
 def _load_tile(source: gl.tuple, start: gl.tensor, count: gl.tensor) -> gl.tensor:
     """`source` is the array of radix keys, whether only some of its groups are candidates, and the list of those."""
     radix_keys, is_grouped, groups = source
+    TILED: gl.constexpr = _tile_layout(gl.num_warps())
     LOADS: gl.constexpr = gl.SliceLayout(3, TILED)
-    octet = gl.arange(0, THREADS // 8, gl.SliceLayout(1, gl.SliceLayout(2, LOADS)))[:, None, None]
+    octet = gl.arange(0, 4 * gl.num_warps(), gl.SliceLayout(1, gl.SliceLayout(2, LOADS)))[:, None, None]
     load = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(2, LOADS)))[None, :, None]
     lane = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, LOADS)))[None, None, :]
     element = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(2, TILED))))[None, None, None, :]
@@ -74,14 +83,15 @@ def _load_tile(source: gl.tuple, start: gl.tensor, count: gl.tensor) -> gl.tenso
 @gluon.jit
 def _as_bits(flags: gl.tensor) -> gl.tensor:
     """Pack a tile's `flags` into one word per thread, with 32 consecutive flags in each."""
-    flags = gl.convert_layout(flags.permute(0, 2, 1, 3).reshape(THREADS, 32), _runs(32), assert_trivial=True)
-    word = gl.sum(gl.where(flags, 1 << gl.arange(0, 32, gl.SliceLayout(0, _runs(32)))[None, :], 0), 1)
-    word = gl.convert_layout(word, LINE, assert_trivial=True).to(gl.uint32)
+    RUNS: gl.constexpr = _runs(32, gl.num_warps())
+    flags = gl.convert_layout(flags.permute(0, 2, 1, 3).reshape(32 * gl.num_warps(), 32), RUNS, assert_trivial=True)
+    word = gl.sum(gl.where(flags, 1 << gl.arange(0, 32, gl.SliceLayout(0, RUNS))[None, :], 0), 1)
+    word = gl.convert_layout(word, one_per_thread(gl.num_warps()), assert_trivial=True).to(gl.uint32)
     for step in gl.static_range(3):  # transpose each octet's 8 x 8 nibbles
         even = gl.to_tensor(0xFFFFFFFF // ((1 << (4 << step)) + 1)).to(gl.uint32)
         other = ptx.shuffle_xor(word, 1 << step)
         lower, upper = (word & even) | (other & even) << (4 << step), (word & ~even) | (other >> (4 << step) & even)
-        word = gl.where(gl.arange(0, THREADS, LINE) >> step & 1 == 0, lower, upper)
+        word = gl.where(_thread_ids() >> step & 1 == 0, lower, upper)
     return word.to(gl.int32)
 
 
@@ -104,10 +114,11 @@ def _radix_select(
     source: gl.tuple, count: gl.tensor, histogram: gl.tensor, top_indices: gl.tensor, TOP_K: gl.constexpr
 ) -> None:
     """Write the indices of the TOP_K lowest of `count` radix keys, in order. The lower index wins a tie."""
+    TILE: gl.constexpr = WARP_KEYS * gl.num_warps()
     warp_end = count - 32 * ptx.warp_first_thread()  # this warp has no keys in tiles that start here or later
     # Keys below `low` are selected, and so are `needed` of those from `low` to `low + 2 ** shift`.
     low, shift, needed, has_excess = gl.to_tensor(0).to(gl.uint32), gl.to_tensor(32), gl.to_tensor(TOP_K), True
-    radix_keys = gl.full([THREADS // 8, 8, 8, 4], WORST_KEY, gl.uint32, TILED)
+    radix_keys = gl.full([4 * gl.num_warps(), 8, 8, 4], WORST_KEY, gl.uint32, _tile_layout(gl.num_warps()))
     while has_excess & (shift > 0):
         must_load = (shift == 32) | (count > TILE)
         shift = gl.maximum(shift - DIGIT_BITS, 0)
@@ -123,7 +134,7 @@ def _radix_select(
     for start in range(0, count, TILE):
         if count > TILE:
             radix_keys = _load_tile(source, start, count)
-        selected = gl.zeros([THREADS], gl.int32, LINE)
+        selected = gl.zeros_like(_thread_ids())
         if start < warp_end:
             selected = _as_bits(radix_keys <= worst)
         if has_excess:  # more keys tie with the worst one than are needed
@@ -134,14 +145,19 @@ def _radix_select(
             gl.thread_barrier()
         offset, taken = _exclusive_scan(ptx.popcount(selected), histogram)
         if start < warp_end:
-            ptx.store_bit_indices(top_indices, done + offset, selected, start + 32 * gl.arange(0, THREADS, LINE))
+            ptx.store_bit_indices(top_indices, done + offset, selected, start + 32 * _thread_ids())
         done += taken
         gl.thread_barrier()
 
 
+def num_warps(top_k: int, rows_per_sm: float) -> int:
+    """With half the warps, twice as many rows are in flight. That is faster if a row's candidates still fit a tile."""
+    return 8 if rows_per_sm > 2 and top_k * GROUP.value <= 8 * WARP_KEYS.value else 16
+
+
 @gluon.constexpr_function
-def _list_length(top_k: int) -> int:
-    return max(1 << (top_k - 1).bit_length(), TILE.value // GROUP.value)
+def _list_length(top_k: int, warps: int) -> int:
+    return max(1 << (top_k - 1).bit_length(), WARP_KEYS.value * warps // GROUP.value)
 
 
 @gluon.jit(do_not_specialize=TILE_ARGUMENTS)
@@ -149,7 +165,7 @@ def select_slots(
     radix_keys: gl.tensor, minima: gl.tensor, positions: gl.tensor, sequences: gl.tensor, table: gl.tensor,
     table_stride: int, out: gl.tensor, start: int, width: int, TOP_K: gl.constexpr,
 ) -> None:  # fmt: skip
-    LIST: gl.constexpr = _list_length(TOP_K)
+    LIST: gl.constexpr = _list_length(TOP_K, gl.num_warps())
     histogram, groups, top_indices = ptx.shared_alloc(HISTOGRAM_WORDS), ptx.shared_alloc(LIST), ptx.shared_alloc(LIST)
     ptx.shared_load_and_clear(histogram, _numbers(BINS))
     row = gl.program_id(0).to(gl.int64)
@@ -162,7 +178,7 @@ def select_slots(
     selected = column.to(gl.uint32)
     if context > TOP_K:
         pages = gl.cdiv(context, PAGE_SIZE)
-        ptx.prefetch_l1(table + gl.minimum(8 * gl.arange(0, THREADS, LINE), pages - 1))
+        ptx.prefetch_l1(table + gl.minimum(8 * _thread_ids(), pages - 1))
         grouped = context > LIST * GROUP
         for level in range(0 if grouped else 1, 2):  # a loop, so that level 1 hits the instruction cache
             if level == 0:
