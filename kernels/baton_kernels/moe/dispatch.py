@@ -17,7 +17,7 @@ from baton_kernels.gemm.sm90.scheduler import GroupedSchedule
 from baton_kernels.moe.interface import ExpertWeights, TopKOutput
 
 MAX_EXPERTS = 1023  # per rank
-NUM_COUNTERS = tl.constexpr(MAX_EXPERTS + 1)
+NUM_COUNTERS, LINE_WORDS = tl.constexpr(MAX_EXPERTS + 1), tl.constexpr(32)
 COMBINE_COLUMNS = 1024  # per CTA
 COMBINE_REGISTERS = 64  # Given no limit, ptxas aims for fewer, and loads the rows one after another.
 SORT_BLOCK = tl.constexpr(1024)
@@ -26,7 +26,7 @@ SORT_BLOCK = tl.constexpr(1024)
 class ExpertLists(NamedTuple):
     """Each local expert's pairs, cut into tiles of `block_m`. All tensors are int32."""
 
-    counts: torch.Tensor  # the number of routed tiles, then each expert's number of pairs; combine resets them
+    counts: torch.Tensor  # the number of routed tiles, and each expert's pairs (see `count_of`); combine resets them
     pairs_by_expert: torch.Tensor  # [experts, tokens]
     tiles: torch.Tensor  # [max tiles]: each tile's offset in `pairs_by_expert`, the shared expert's first
     pair_rows: torch.Tensor  # [tokens, pairs_per_token]: the output row of each pair, or -1 if it is not local
@@ -51,6 +51,12 @@ def empty_top_k(
 
 
 @triton.jit
+def count_of(counts: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    """The address of an expert's count. Atomics on one cache line take turns, so neighbours are in different lines."""
+    return counts + (expert + 1) % LINE_WORDS * (NUM_COUNTERS // LINE_WORDS) + (expert + 1) // LINE_WORDS
+
+
+@triton.jit
 def dispatch_token(
     chosen: tl.tensor, weight: tl.tensor, choice: tl.tensor, valid: tl.tensor, ids: tl.tensor, weights: tl.tensor,
     counts: tl.tensor, pairs_by_expert: tl.tensor, tiles: tl.tensor, pair_rows: tl.tensor, block_m: tl.tensor,
@@ -64,8 +70,8 @@ def dispatch_token(
     # The shared expert takes every token, so its list needs no atomics.
     local = chosen - first
     is_local, shared = valid & (local >= 0) & (local < num_local), (choice >= TOP_K) & (choice < PAIRS_PER_TOKEN)
-    list_index = tl.where(shared, token, tl.atomic_add(counts + 1 + local, 1, is_local, sem="relaxed"))
-    tl.store(counts + 1 + num_local, tokens, (token == 0) & (PAIRS_PER_TOKEN > TOP_K))
+    list_index = tl.where(shared, token, tl.atomic_add(count_of(counts, local), 1, is_local, sem="relaxed"))
+    tl.store(count_of(counts, num_local), tokens, (token == 0) & (PAIRS_PER_TOKEN > TOP_K))
     start, pair = tl.where(shared, num_local, local) * tokens + list_index, token * PAIRS_PER_TOKEN + choice
     tl.store(pairs_by_expert + start, pair, is_local | shared)
     tl.store(pair_rows + pair, tl.where(is_local | shared, pair, -1), choice < PAIRS_PER_TOKEN)
@@ -88,7 +94,7 @@ def read_tile(
     """A tile's expert, its pairs, and which of them are valid. The invalid ones repeat the first pair."""
     expert, list_index = tile // tokens, tile % tokens + rows
     pair = pdl.load_before_wait(pairs_by_expert + expert * tokens + tl.minimum(list_index, tokens - 1))
-    valid = list_index < pdl.load_before_wait(counts + 1 + expert)
+    valid = list_index < pdl.load_before_wait(count_of(counts, expert))
     return expert, tl.where(valid, pair, pdl.load_before_wait(pairs_by_expert + tile)), valid
 
 
@@ -100,7 +106,7 @@ def _sort_by_expert(
     expert = tl.program_id(0)
     bins = tl.arange(0, BINS)
     pdl.wait_and_launch_dependents()
-    earlier, rows = tl.load(counts + 1 + bins, bins < expert, 0), tl.load(counts + 1 + expert)
+    earlier, rows = tl.load(count_of(counts, bins), bins < expert, 0), tl.load(count_of(counts, expert))
     first_row, first_tile = tl.sum(tl.cdiv(earlier, align)) * align, tl.sum(tl.cdiv(earlier, block_m))
     end_tile = first_tile + tl.cdiv(rows, block_m)
     if expert == tl.num_programs(0) - 1:

@@ -20,7 +20,7 @@ from baton_kernels.gemm import split_k_sm90 as sm90
 from baton_kernels.gemm.activations import GROUP, GemmOperand
 from baton_kernels.gemm.interface import WEIGHT_BLOCK, Weight
 from baton_kernels.gemm.split_k import mainloop, plan_splits
-from baton_kernels.moe.dispatch import ExpertLists, find_tile, read_tile
+from baton_kernels.moe.dispatch import ExpertLists, count_of, find_tile, read_tile
 
 SMALL_BLOCK_M, LARGE_BLOCK_M = 16, 64
 BLOCK_N = sm90.BLOCK_N.value
@@ -78,7 +78,7 @@ def _gate_up_sm90(
     tile = find_tile(counts, tiles, shared_tiles)
     if tile >= 0:
         expert, split, first = tile // tokens, gl.program_id(0), gl.program_id(1) * sm90.BLOCK_N
-        rows = sm90.Rows(tile, gl.load(counts + 1 + expert) - tile % tokens, pairs_by_expert, pairs_per_token)
+        rows = sm90.Rows(tile, gl.load(count_of(counts, expert)) - tile % tokens, pairs_by_expert, pairs_per_token)
         start, end = split * k_per_split // BLOCK_K, min(split * k_per_split + k_per_split, k) // BLOCK_K
         w += (expert.to(gl.int64) * n + first) * k
         if w_scales is not None:

@@ -22,6 +22,7 @@ from baton_kernels.attention.sm90.tile import LATENT, ROPE, SMEM_16BIT, TILE, Sh
 from baton_kernels.attention.support import LATENT_DIM, require, require_gpu
 from baton_kernels.common import pdl, ptx
 from baton_kernels.common.device import HOPPER, sm_count
+from baton_kernels.common.tma import allocate_barriers
 from baton_kernels.spec import AttentionSpec
 from baton_kernels.workspace import Workspace
 
@@ -197,13 +198,8 @@ def _sparse_prefill(
     q_last = gl.allocate_shared_memory(gl.bfloat16, [HEADS, SMEM_Q_DIM], gl.NVMMASharedLayout(2 * SMEM_Q_DIM, 16))
     q_rope = gl.allocate_shared_memory(gl.bfloat16, [HEADS, ROPE], SMEM_16BIT)
     rescales = gl.allocate_shared_memory(gl.float32, [STAGES, HEADS], FLAT)
-    kv_full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    p_full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    p_empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(kv_full.index(stage), count=2 * 128)  # every thread of the PV warpgroups
-        mbarrier.init(p_full.index(stage), count=1)
-        mbarrier.init(p_empty.index(stage), count=2)
+    kv_full = allocate_barriers(STAGES, 2 * 128)  # Every thread of the PV warpgroups arrives.
+    p_full, p_empty = allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 2)
     pipeline = latents, ropes, rescales, kv_full, p_full, p_empty
     iterations = gl.cdiv(tasks - gl.program_id(0), gl.num_programs(0)) * TILES
     gl.warp_specialize(

@@ -4,12 +4,11 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TmaDescriptor
 
 from baton_kernels.arithmetic import ceil_div
 from baton_kernels.common import pdl
-from baton_kernels.common.tma import tma_descriptor
+from baton_kernels.common.tma import allocate_barriers, tma_descriptor
 from baton_kernels.gemm.activations import GROUP, GemmOperand
 from baton_kernels.gemm.interface import WEIGHT_BLOCK, Weight
 from baton_kernels.gemm.sm90.consumer import consumer
@@ -41,11 +40,7 @@ def _gemm_sm90(
     row_scales = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], FLAT)
     block_scales = gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], FLAT)
     packed_tiles = gl.allocate_shared_memory(gl.int32, [STAGES, 1], FLAT)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=2)
+    full, empty = allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 2)
     hopper.fence_async_shared()
     pipeline = Pipeline(smem_x, smem_w, row_scales, block_scales, packed_tiles, full, empty)
     shape = m, n, k_blocks, scale_stride

@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor as TmaDescriptor
 
 from baton_kernels.common import pdl
+from baton_kernels.common.tma import allocate_barriers
 from baton_kernels.gemm.activations import swiglu
 from baton_kernels.gemm.sm90.pipeline import (
     STAGES,
@@ -27,7 +28,7 @@ from baton_kernels.gemm.sm90.pipeline import (
     release_stage,
     wait_stage,
 )
-from baton_kernels.moe.dispatch import read_tile
+from baton_kernels.moe.dispatch import count_of, read_tile
 from baton_kernels.moe.mxfp4.layout import GROUP, GROUPS, HEADROOM, dequantize, gate_and_up
 
 BLOCK_M, BLOCK_N, BLOCK_K = gl.constexpr(128), gl.constexpr(256), GROUPS * GROUP
@@ -59,7 +60,7 @@ def _producer(
         tile, n_tile = gl.load(tiles + work // N_TILES), work % N_TILES
         ticket = gl.atomic_add(counter, 1, sem="relaxed")
         expert, pair, valid = read_tile(counts, pairs_by_expert, tile, tokens, gl.arange(0, BLOCK_M, one_per_thread(4)))
-        both_halves = tile % tokens + HALF_M < gl.load(counts + 1 + expert)
+        both_halves = tile % tokens + HALF_M < gl.load(count_of(counts, expert))
         starts: gl.tuple = ()
         for half in gl.static_range(2):
             rows = half * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, GATHER))
@@ -162,12 +163,9 @@ def mxfp4_gemm_sm90(
         gl.allocate_shared_memory(gl.int32, [STAGES, BLOCK_N], FLAT),
         gl.allocate_shared_memory(gl.int32, [STAGES, BLOCK_M], FLAT),
         gl.allocate_shared_memory(gl.int32, [STAGES, 1], FLAT),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        allocate_barriers(STAGES, 1),
+        allocate_barriers(STAGES, 2),
     )
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(pipeline.full.index(stage), count=1)
-        mbarrier.init(pipeline.empty.index(stage), count=2)
     hopper.fence_async_shared()
     lists = counts, pairs_by_expert, tiles, tokens, pairs_per_token
     pdl.wait_and_launch_dependents()
