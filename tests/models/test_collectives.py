@@ -62,6 +62,20 @@ def prefill_and_draft(folder, group):
     return harness.model.logits(torch.cat((hidden, drafts))), rows[0]
 
 
+@torch.inference_mode()
+def some_rows_and_all(group, folder):
+    some, whole = (Harness(folder, groups=Groups(group, group)) for _ in range(2))
+    prompt, rows = [(0, TOKENS[:PROMPT])], torch.tensor([5, 63, 64, PROMPT - 1], dtype=torch.int32)
+    with mock.patch.object(sequence, "MIN_TOKENS", 100):
+        forward = some.model.begin(*some.schedule(prefill=prompt), some.cache)
+        return forward.finish_rows(rows), whole.hidden(prefill=prompt)[rows]
+
+
+def test_the_last_layer_takes_its_rows_from_whichever_rank_has_them(checkpoint, tmp_path):
+    for hidden, expected in on_ranks(2, tmp_path, some_rows_and_all, checkpoint("v4")):
+        assert torch.equal(hidden, expected)
+
+
 def with_and_without_sequence_parallelism(group, folders):
     group, results = replace(group, ordered_sum=ordered_sum), []
     for min_tokens in 100, math.inf:

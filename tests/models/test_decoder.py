@@ -46,9 +46,19 @@ def test_hidden_states_equal_those_of_transformers(checkpoint, kind):
 
 @pytest.mark.parametrize(("kind", "layers"), [("llama", 2), ("v32", 2), ("v4", 2), ("v4", 3)])
 @torch.inference_mode()
-def test_write_kv_leaves_the_same_cache_as_a_whole_forward_pass(checkpoint, kind, layers):
+def test_finish_kv_leaves_the_same_cache_as_a_whole_forward_pass(checkpoint, kind, layers):
     """V4's last layer has each of the two compression ratios."""
     whole, kv_only = (Harness(checkpoint(kind, num_hidden_layers=layers), "fp8") for _ in range(2))
     whole.hidden(prefill=[(0, TOKENS)])
-    kv_only.model.write_kv(*kv_only.schedule(prefill=[(0, TOKENS)]), kv_only.cache)
+    kv_only.model.begin(*kv_only.schedule(prefill=[(0, TOKENS)]), kv_only.cache).finish_kv()
     assert all(map(torch.equal, kv_only.memory, whole.memory))
+
+
+@pytest.mark.parametrize(("kind", "layers"), [("llama", 2), ("v32", 2), ("v4", 2), ("v4", 3)])
+@torch.inference_mode()
+def test_finishing_a_few_rows_gives_their_bits_and_the_same_cache(checkpoint, kind, layers):
+    whole, few = (Harness(checkpoint(kind, num_hidden_layers=layers), "fp8") for _ in range(2))
+    prompts, rows = [(0, TOKENS[:128]), (1, TOKENS[3:40])], torch.tensor([127, 164, -1], dtype=torch.int32)
+    expected = whole.hidden(prefill=prompts)[rows[:2]]
+    assert torch.equal(few.model.begin(*few.schedule(prefill=prompts), few.cache).finish_rows(rows)[:2], expected)
+    assert all(map(torch.equal, few.memory, whole.memory))

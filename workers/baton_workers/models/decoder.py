@@ -1,5 +1,6 @@
 """The decoder of every model family: an embedding, a list of layers, a final norm and the LM head."""
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -100,6 +101,8 @@ class Decoder:
             for index, spec in enumerate(layers)
         ]
         self.head_input = layers[-1].residual.load(ctx, weights, "", "head")
+        # DP ranks would have to agree on the rows, and a selection belongs to the whole batch.
+        self.can_finish_rows = ctx.groups.data.size == 1 and not self.layers[-1].attention.reuses_selection
         self.after_layer: Callable[[], None] = lambda: None
         self._mapped, self._sequence_parallel = weights.mapped, layers[0].residual.sequence_parallel
 
@@ -114,9 +117,6 @@ class Decoder:
 
     def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
         return self.begin(tokens, batch, cache).finish()
-
-    def write_kv(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> None:
-        self.begin(tokens, batch, cache).finish_kv()
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.embedding.logits(hidden)
@@ -164,6 +164,31 @@ class DecoderPass:
             last = self._model.layers[-1]
             last.attention.write_kv(self._layer_input(last), self._step)
 
+    def finish_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        self.run_until(self._model.num_layers - 1)
+        last = self._model.layers[-1]
+        x = self._layer_input(last)
+        last.attention.write_kv(x, self._step)
+        self._step = replace(self._step, selections={})
+        x = self._keep_rows(x, rows.clamp_min(0), distances=None)
+        self._step.batch.positions.masked_fill_(rows < 0, -1)
+        last(x, self._residual, self._step)
+        return self._model.head_input(self._residual).values
+
+    def fork(self) -> "DecoderPass":
+        """What the copy computes or caches from here on must not reach this pass."""
+        other, step = copy.copy(self), self._step
+        other._step = replace(step, batch=replace(step.batch), routes={}, selections=dict(step.selections))
+        other._residual, other._embeddings = replace(self._residual), dict(self._embeddings)
+        return other
+
+    def _keep_rows(self, x: Activations, rows: torch.Tensor, distances: np.ndarray | None) -> Activations:
+        """Go on with only some tokens, and return their rows of the layer's input `x`."""
+        layout = self._step.layout
+        self._residual = self._residual.map(lambda each: layout.gather_rows(each, rows))
+        self._step = select_tokens(self._step, rows, distances)
+        return Activations(layout.gather_rows(x.values, rows))
+
     def _drop_skipping_tokens(self, layer: DecoderLayer, x: Activations) -> Activations | None:
         """Tokens that do not need this layer's output write its KV, and leave. Returns the input of the others."""
         skipping, step, device = self._model.skipping, self._step, self._model.ctx.device
@@ -182,13 +207,12 @@ class DecoderPass:
             return None
         stays[0] |= is_idle  # An idle DP rank keeps one token as padding, in order to take part in the collectives.
         rows = row_indices(np.flatnonzero(stays), device)
-        self._residual = self._residual.map(lambda each: step.layout.gather(each).index_select(0, rows))
-        self._step = select_tokens(step, rows, distances[stays])
+        x = self._keep_rows(x, rows, distances[stays])
         if is_idle:  # A padding token has no position, and so it must have no selected keys or candidate blocks.
             for tensor in (self._step.batch.positions, *self._step.selections.values()):
                 tensor.fill_(-1)
         self._rows = rows if self._rows is None else self._rows.index_select(0, rows)
-        return Activations(step.layout.gather(x.values).index_select(0, rows))
+        return x
 
     def _for_all_tokens(self, values: torch.Tensor) -> torch.Tensor:
         if self._rows is None:

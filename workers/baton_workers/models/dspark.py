@@ -103,7 +103,7 @@ class DSparkDecoder(Decoder):
         skipping: LayerSkipping | None,
     ) -> None:
         super().__init__(layers, ctx, weights, skipping)
-        self.block_drafter = DSpark(spec, self, weights)
+        self.block_drafter, self.can_finish_rows = DSpark(spec, self, weights), False
 
     def begin(
         self, tokens: torch.Tensor, batch: Batch, cache: PagedCache, hidden_layers: Collection[int] = ()

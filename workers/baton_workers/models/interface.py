@@ -83,9 +83,19 @@ class ResumableForward(Protocol):
     def finish_kv(self) -> None:
         """Run only as much of the remaining layers as it takes to write their KV cache."""
 
+    def finish_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """`finish()[rows]`, for which the other tokens only write the last layer's KV. A row of -1 is padding.
+
+        It needs `Model.can_finish_rows`.
+        """
+
+    def fork(self) -> "ResumableForward":
+        """A copy that shares the activations, so that a CUDA graph can capture another way to finish."""
+
 
 class Model(Protocol):
     backends: dict[str, str]  # the name of the backend that runs each operation
+    can_finish_rows: bool
     after_layer: Callable[[], None]  # the engine's heartbeat, so that a slow step is not mistaken for a hung one
 
     @property
@@ -105,9 +115,6 @@ class Model(Protocol):
         A batch without prefill spans can be captured in a CUDA graph. No batch synchronizes with the device. With
         `Batch.distances`, only the tokens whose whole window is needed have meaningful hidden states.
         """
-
-    def write_kv(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> None:
-        """Only write the KV cache, for a prefill chunk whose hidden states are not needed."""
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """float32 [rows, vocabulary], all-gathered over the tensor-parallel group."""

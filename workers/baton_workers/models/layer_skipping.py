@@ -35,8 +35,8 @@ def row_indices(rows: np.ndarray, device: torch.device) -> torch.Tensor:
     return indices.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else indices
 
 
-def select_tokens(step: ForwardContext, rows: torch.Tensor, distances: np.ndarray) -> ForwardContext:
-    """The step for only some of its tokens. It has no spans, which compressed attention does not need.
+def select_tokens(step: ForwardContext, rows: torch.Tensor, distances: np.ndarray | None) -> ForwardContext:
+    """The step for only some of its tokens. It has no spans, so they run as decode tokens.
 
     The result is not sequence-parallel: every rank has all of the selected tokens.
     """

@@ -33,6 +33,10 @@ class ResidualLayout:
         """The inverse of `scatter`."""
         return rows
 
+    def gather_rows(self, own: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        """`gather(own)[indices]`."""
+        return own.index_select(0, indices)
+
     def gather_input(self, x: Activations) -> Activations:
         return x
 
@@ -51,6 +55,12 @@ class SequenceParallelLayout(ResidualLayout):
 
     def gather(self, rows: torch.Tensor) -> torch.Tensor:
         return self.group.all_gather_rows(rows)[: self.tokens]
+
+    def gather_rows(self, own: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        """Only the wanted rows cross the ranks. One rank has each of them, and the others add zeros."""
+        rows = own.index_select(0, indices % len(own))
+        is_others = indices // len(own) != self.group.rank
+        return self.group.all_reduce(rows.masked_fill_(is_others.view(-1, *[1] * (own.dim() - 1)), 0))
 
     def gather_input(self, x: Activations) -> Activations:
         """Quantizing again is cheaper than gathering the fp8 copy too."""

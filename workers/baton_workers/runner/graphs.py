@@ -126,31 +126,35 @@ class CudaGraphRunner(Generic[T]):
         return captured
 
 
-class PiecewiseGraphRunner(CudaGraphRunner[T]):
+class PiecewiseGraphRunner(CudaGraphRunner[list[T]]):
     """Captures a function as several graphs, so that a replay can pause between them.
 
-    `pieces` yields None after each piece but the last, and then the output. Every runner has its own memory pool, so
-    other runners may replay during a pause.
+    `pieces` yields None after each piece but the last. The last piece has several variants, of which a replay runs one,
+    and `pieces` yields each one's output. Every runner has its own memory pool, so other runners may replay in a pause.
     """
 
-    def __init__(self, pieces: Callable[..., Iterator[T | None]], padding: Sequence[int], device: torch.device) -> None:
-        super().__init__(lambda *inputs: next(out for out in pieces(*inputs) if out is not None), padding, device)
-        self._pieces = pieces
+    def __init__(
+        self, pieces: Callable[..., Iterator[T | None]], variants: int, padding: Sequence[int], device: torch.device
+    ) -> None:
+        super().__init__(lambda *inputs: [out for out in pieces(*inputs) if out is not None], padding, device)
+        self._pieces, self._variants = pieces, variants
 
-    def replay_by_piece(self, vectors: NDArray[np.int32], min_batch_size: int) -> Iterator[T | None]:
-        """Like `replay`, but yields as `pieces` does."""
-        captured = self._load_inputs(vectors, (), min_batch_size, None)
-        *earlier, last = captured.pieces
-        for piece in earlier:
+    def replay_by_piece(
+        self, vectors: NDArray[np.int32], variant: int, min_batch_size: int, patch: torch.Tensor | None = None
+    ) -> Iterator[T | None]:
+        """Yields None after each piece but the last, and then the output. The other arguments are as in `replay`."""
+        captured = self._load_inputs(vectors, (), min_batch_size, patch)
+        for piece in captured.pieces[: -self._variants]:
             piece.replay()
             yield None
-        last.replay()
-        yield captured.output
+        captured.pieces[-self._variants :][variant].replay()
+        yield captured.output[variant]
 
-    def _capture(self, arguments: list[torch.Tensor], pool: Any) -> tuple[list[torch.cuda.CUDAGraph], T]:
-        graphs, pieces, output = [], self._pieces(*arguments), None
-        while output is None:
+    def _capture(self, arguments: list[torch.Tensor], pool: Any) -> tuple[list[torch.cuda.CUDAGraph], list[T]]:
+        graphs, pieces, outputs = [], self._pieces(*arguments), list[T]()
+        while len(outputs) < self._variants:
             graphs.append(torch.cuda.CUDAGraph())
             with torch.cuda.graph(graphs[-1], pool, capture_error_mode="thread_local"):
-                output = next(pieces)
-        return graphs, output
+                if (output := next(pieces)) is not None:
+                    outputs.append(output)
+        return graphs, outputs

@@ -50,7 +50,8 @@ class ForwardPass(NamedTuple):
     dp_metadata: DPMetadata  # without data parallelism, it describes this rank's plan alone
     batch_metadata: BatchMetadata
     allows_graphs: bool
-    hidden: torch.Tensor  # [tokens, hidden]
+    hidden: torch.Tensor  # [tokens, hidden], or only the rows of `inputs.sample_indices` unless `has_all_hidden`
+    has_all_hidden: bool
     positions: torch.Tensor  # int32 [tokens]
     decode_layout: DecodeLayout | None = None
 

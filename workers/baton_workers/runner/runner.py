@@ -12,7 +12,7 @@ from baton_workers.capacity.sizing import Capacity
 from baton_workers.engine.drafts import DrafterTraits
 from baton_workers.engine.step import DPMetadata, GrammarMasks, PendingResults, SequenceResult, StepPlan
 from baton_workers.engine.time_slicing import MAX_UNPAUSED_TOKENS
-from baton_workers.models.interface import Model
+from baton_workers.models.interface import Model, ResumableForward
 from baton_workers.parallel.groups import Group
 from baton_workers.runner.copies import download, record_event, upload
 from baton_workers.runner.drafts.interface import Drafter
@@ -28,9 +28,13 @@ from baton_workers.runner.outputs import (
 from baton_workers.runner.slot_state import SlotState
 from baton_workers.runner.tables import PageTables
 
+MAX_SAMPLED_ROWS = 32  # A prefill step that samples more tokens than this runs its last layer for all tokens.
+SAMPLED_ROWS, ALL_ROWS = 0, -1  # The variants of a piecewise graph's last layer. A drafter needs only the second.
+
 
 class ModelOutput(NamedTuple):
-    hidden: torch.Tensor  # [tokens, hidden]
+    hidden: torch.Tensor  # as in `ForwardPass`
+    has_all_hidden: bool
     positions: torch.Tensor  # int32 [tokens]
 
 
@@ -39,6 +43,15 @@ class SamplerOutput(NamedTuple):
     accepted: torch.Tensor  # the same, with NO_TOKEN for those that follow a rejected draft
     logits: torch.Tensor  # float32 [samples, vocabulary], raw unless `sampling` is set
     sampling: SamplingBatch | None  # Set for processed logprobs. `logits` then include penalties, biases and masks.
+
+
+def _finish(layers: ResumableForward, positions: torch.Tensor, rows: torch.Tensor | None) -> ModelOutput:
+    if rows is None:
+        return ModelOutput(layers.finish(), True, positions)
+    if len(rows):
+        return ModelOutput(layers.finish_rows(rows), False, positions)
+    layers.finish_kv()
+    return ModelOutput(torch.empty(0), False, positions)
 
 
 class ModelRunner:
@@ -61,7 +74,10 @@ class ModelRunner:
         self._model, self._tables, self._state, self._drafter = model, tables, state, drafter
         self._capacity, self._device, self._tensor_group = capacity, state.device, tensor_group
         self._forward_graphs = CudaGraphRunner(self._run_model, state.padding_input, state.device)
-        self._layer_graphs = PiecewiseGraphRunner(self._run_by_layer, state.padding_input, state.device)
+        variants = 1 if drafter else 2
+        self._layer_graphs = PiecewiseGraphRunner(self._capture_layers, variants, state.padding_input, state.device)
+        max_rows = min(MAX_SAMPLED_ROWS, capacity.max_num_seqs) if model.can_finish_rows else 0
+        self._graph_rows = torch.full((max_rows,), -1, dtype=torch.int32, device=state.device)  # of SAMPLED_ROWS
         self._sampler_graphs = CudaGraphRunner(self._run_sampler, state.padding_input, state.device)
         self._has_prefill_graphs = False
         self._num_top_logprobs: list[int | None] = [None] * capacity.max_num_seqs  # by slot; None wants no logprobs
@@ -76,7 +92,7 @@ class ModelRunner:
         capacity = self._capacity
         max_samples = min(capacity.max_num_seqs * capacity.max_query_len, capacity.max_num_batched_tokens)
         max_full_graph_tokens = max(max_samples, min(max_prefill_tokens, MAX_UNPAUSED_TOKENS))
-        hidden, _ = self._forward_graphs.capture(max_full_graph_tokens, exclusive=exclusive)
+        hidden = self._forward_graphs.capture(max_full_graph_tokens, exclusive=exclusive).hidden
         if max_prefill_tokens > MAX_UNPAUSED_TOKENS:
             self._layer_graphs.capture(max_prefill_tokens, exclusive=exclusive, above=MAX_UNPAUSED_TOKENS)
         self._sampler_graphs.capture(max_samples, hidden, exclusive=exclusive)
@@ -163,18 +179,12 @@ class ModelRunner:
         """
         inputs, dp, metadata = self._prepare(plan)
         has_graph = not dp.skips_layers and self._layer_graphs.can_replay(inputs.vectors, dp.tokens)
-        if has_graph:
-            layers = self._layer_graphs.replay_by_piece(inputs.vectors, min_batch_size=dp.tokens)
-        else:
-            tokens, slots, offsets = upload(self._device, *inputs.vectors)
-            layers = self._run_by_layer(tokens, slots, offsets, metadata, self._needs_hidden_states(dp))
+        rows = self._needed_rows(plan, inputs, dp)
+        layers = self._replay_layers(inputs, dp, rows) if has_graph else self._run_layers(inputs, metadata, rows)
         while (output := next(layers)) is None:
             yield False
-        forward = ForwardPass(plan, inputs, dp, metadata, has_graph, output.hidden, output.positions)
+        forward = ForwardPass(plan, inputs, dp, metadata, has_graph, **output._asdict())
         self._forward = lambda: forward
-
-    def _needs_hidden_states(self, dp: DPMetadata) -> bool:
-        return dp.needs_hidden_states or self._drafter is not None
 
     @torch.inference_mode()
     def _launch_forward(self, plan: StepPlan) -> ForwardPass:
@@ -182,16 +192,49 @@ class ModelRunner:
         allows_graphs = (self._has_prefill_graphs or not dp.has_multi_token_chunks) and not dp.skips_layers
         layout = self._drafter.decode_layout(plan) if self._drafter else None
         patch = layout.slots_and_depths if layout else None
-        has_full_graph = self._forward_graphs.can_replay(inputs.vectors, dp.tokens)
-        graphs = self._forward_graphs if has_full_graph else self._layer_graphs
-        if allows_graphs and graphs.can_replay(inputs.vectors, dp.tokens):
-            output = graphs.replay(inputs.vectors, min_batch_size=dp.tokens, patch=patch)
+        if allows_graphs and self._forward_graphs.can_replay(inputs.vectors, dp.tokens):
+            output = self._forward_graphs.replay(inputs.vectors, min_batch_size=dp.tokens, patch=patch)
+        elif allows_graphs and self._layer_graphs.can_replay(inputs.vectors, dp.tokens):
+            (output,) = filter(None, self._replay_layers(inputs, dp, self._needed_rows(plan, inputs, dp), patch))
         else:
-            needs_hidden_states = self._needs_hidden_states(dp)
-            output = self._forward_graphs.run_eagerly(
-                inputs.vectors, patch=patch, metadata=metadata, needs_hidden_states=needs_hidden_states
-            )
-        return ForwardPass(plan, inputs, dp, metadata, allows_graphs, output.hidden, output.positions, layout)
+            rows = self._needed_rows(plan, inputs, dp)
+            output = self._forward_graphs.run_eagerly(inputs.vectors, patch=patch, metadata=metadata, rows=rows)
+        return ForwardPass(plan, inputs, dp, metadata, allows_graphs, **output._asdict(), decode_layout=layout)
+
+    def _needed_rows(self, plan: StepPlan, inputs: StepInputs, dp: DPMetadata) -> torch.Tensor | None:
+        """The tokens that must run the last layer, or None for all. The others only write its KV."""
+        if self._drafter or any(len(chunk.targets) for chunk in plan.chunks):
+            return None
+        has_few_samples = 0 < len(inputs.sample_indices) <= len(self._graph_rows)
+        if dp.needs_hidden_states and not (has_few_samples and inputs.num_tokens > MAX_UNPAUSED_TOKENS):
+            return None
+        return upload(self._device, inputs.sample_indices)[0]
+
+    def _replay_layers(
+        self, inputs: StepInputs, dp: DPMetadata, rows: torch.Tensor | None, patch: torch.Tensor | None = None
+    ) -> Iterator[ModelOutput | None]:
+        if rows is not None:
+            self._graph_rows.fill_(-1)[: len(rows)] = rows
+        variant = ALL_ROWS if rows is None else SAMPLED_ROWS
+        return self._layer_graphs.replay_by_piece(inputs.vectors, variant, dp.tokens, patch)
+
+    def _run_layers(
+        self, inputs: StepInputs, metadata: BatchMetadata, rows: torch.Tensor | None
+    ) -> Iterator[ModelOutput | None]:
+        """Like `_replay_layers`, without a graph."""
+        tokens, slots, offsets = upload(self._device, *inputs.vectors)
+        layers, positions = self._begin(tokens, slots, offsets, metadata)
+        yield from self._all_but_last_layer(layers)
+        yield _finish(layers, positions, rows)
+
+    def _capture_layers(
+        self, tokens: torch.Tensor, slots: torch.Tensor, offsets: torch.Tensor
+    ) -> Iterator[ModelOutput | None]:
+        layers, positions = self._begin(tokens, slots, offsets)
+        yield from self._all_but_last_layer(layers)
+        if not self._drafter:
+            yield _finish(layers.fork(), positions, self._graph_rows)
+        yield _finish(layers, positions, None)
 
     def _run_model(
         self,
@@ -199,42 +242,30 @@ class ModelRunner:
         slots: torch.Tensor,
         offsets: torch.Tensor,
         metadata: BatchMetadata | None = None,
-        needs_hidden_states: bool = True,
+        rows: torch.Tensor | None = None,
     ) -> ModelOutput:
-        """The defaults are for graph capture. They treat every token as a decode token, which is valid for any step."""
-        resolved = self._state.resolve(tokens, slots, offsets)
-        batch = (metadata or BatchMetadata(self._capacity.max_model_len)).batch(resolved.positions, slots)
-        if not needs_hidden_states:
-            self._model.write_kv(resolved.tokens, batch, self._tables)
-            return ModelOutput(torch.empty(0), resolved.positions)
-        return ModelOutput(self._model.forward(resolved.tokens, batch, self._tables), resolved.positions)
+        return _finish(*self._begin(tokens, slots, offsets, metadata), rows)
 
-    def _run_by_layer(
-        self,
-        tokens: torch.Tensor,
-        slots: torch.Tensor,
-        offsets: torch.Tensor,
-        metadata: BatchMetadata | None = None,
-        needs_hidden_states: bool = True,
-    ) -> Iterator[ModelOutput | None]:
-        """Like `_run_model`, but yields None after each layer but the last, and then the output."""
+    def _begin(
+        self, tokens: torch.Tensor, slots: torch.Tensor, offsets: torch.Tensor, metadata: BatchMetadata | None = None
+    ) -> tuple[ResumableForward, torch.Tensor]:
+        """A graph has no `metadata`. It treats every token as a decode token, which is valid for any step."""
         resolved = self._state.resolve(tokens, slots, offsets)
         batch = (metadata or BatchMetadata(self._capacity.max_model_len)).batch(resolved.positions, slots)
-        layers = self._model.begin(resolved.tokens, batch, self._tables)
-        for stop in range(1, self._model.num_layers):
+        return self._model.begin(resolved.tokens, batch, self._tables), resolved.positions
+
+    def _all_but_last_layer(self, layers: ResumableForward) -> Iterator[None]:
+        """Yields after each layer. A model of one layer yields after its embedding, which both variants need."""
+        for stop in range(1, self._model.num_layers) or [0]:
             layers.run_until(stop)
             layers.join_side_streams()
             yield None
-        if needs_hidden_states:
-            yield ModelOutput(layers.finish(), resolved.positions)
-        else:
-            layers.finish_kv()
-            yield ModelOutput(torch.empty(0), resolved.positions)
 
     def _launch_sampler(self, forward: ForwardPass) -> SamplerOutput:
         vectors, hidden, indices = forward.inputs.vectors, forward.hidden, forward.inputs.sample_indices
         if len(indices) < forward.inputs.num_tokens:
-            hidden = hidden.index_select(0, *upload(self._device, indices))
+            if forward.has_all_hidden:
+                hidden = hidden.index_select(0, *upload(self._device, indices))
             vectors = np.take(vectors, indices, axis=1)
         patch = forward.decode_layout.slots_and_depths if forward.decode_layout else None
         if self._sampler_graphs.can_replay(vectors):

@@ -187,6 +187,8 @@ class AttentionOperands(NamedTuple):
 
 
 class CompressedAttention:
+    reuses_selection = False
+
     def __init__(
         self, spec: CompressedAttentionSpec, ctx: ModelContext, weights: WeightLoader, prefix: str, layer: int
     ) -> None:

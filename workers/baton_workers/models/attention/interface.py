@@ -16,6 +16,8 @@ from baton_workers.parallel.groups import Group
 
 
 class AttentionLayer(Protocol):
+    reuses_selection: bool  # whether it may read `step.selections` of an earlier layer
+
     def __call__(self, x: Activations, step: ForwardContext) -> torch.Tensor:
         """Write the step's KV cache and attend. `x` and the output have this rank's rows in `step.layout`."""
 

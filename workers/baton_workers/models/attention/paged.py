@@ -99,6 +99,7 @@ class PagedAttentionLayer(ABC):
         self.dtype = attention_dtype(ctx.placement)
         self.rope = RopeTable(ctx.cos_sin(layer_spec.rope), layer_spec.rope.interleaved)
         self.o_proj = ctx.gemm.pack(weights.matrix(f"{prefix}.o_proj.weight"))
+        self.reuses_selection = self.spec.top_k > 0 and not self.has_indexer
         self.shards_heads = self.spec.heads < layer_spec.heads
         self._view: tuple[PagedCache, LayerCache] | None = None
 

@@ -133,6 +133,7 @@ class SharedEntriesSpec(CompressedAttentionSpec):
 
 class SharedEntriesAttention(CompressedAttention):
     config: SharedEntriesConfig
+    reuses_selection = True
 
     def __init__(
         self, spec: SharedEntriesSpec, ctx: ModelContext, weights: WeightLoader, prefix: str, layer: int
