@@ -115,7 +115,7 @@ def test_a_flash_shard_loads_and_routes_to_every_expert(tmp_path, name):
     with local_engine(tmp_path, device="cpu", num_pages=64, max_model_len=512) as engine:
         prompt = np.array(ServerBenchmark(None, Shapes(vocab_size=1024)).prompt("routed", 250), np.int32)
         with record_routed_experts(engine.rank.model) as chosen:
-            engine.run([Job("", prompt, 1, SamplingParams())])
+            engine.run([Job("", prompt, 1, SamplingParams(), prompt_logprobs=True)])  # so that all run the last layer
     assert len(chosen) >= 4
     for ids in chosen:
         counts = ids.flatten().bincount(minlength=v4_shard.TINY["n_routed_experts"])

@@ -36,7 +36,7 @@ GEMMS = {
 # These take decode and prefill tokens in different tiles, and are written to sum in one order.
 INDEXERS = {"score_decode", "score_prefill"}
 # These compute no sum of floats, other than that of split-K partials, which is in order.
-ORDER_FREE = {"_reduce_and_quantize", "_sort_by_expert", "_resolve", "_accept", "_process_logits"}
+ORDER_FREE = {"_reduce_and_quantize", "_sort_by_expert", "select_slots", "_resolve", "_accept", "_process_logits"}
 
 
 class RecordTorchOps(TorchDispatchMode):

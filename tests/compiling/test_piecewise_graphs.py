@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -69,10 +70,25 @@ def test_a_step_runs_eagerly_only_if_it_is_too_large_for_the_familys_graphs_or_s
             assert (len(replayed), bool(launched)) == (graphs, not graphs)
 
 
+@pytest.mark.parametrize(("config", "has_sampled_rows"), [(V32, True), (V41, False)], ids=["v32", "v41"])
+def test_the_last_piece_runs_all_tokens_only_if_the_step_needs_them(config, has_sampled_rows):
+    def has_all_hidden(**changes):
+        plan = prefill(500)
+        plan.chunks[0] = msgspec.structs.replace(plan.chunks[0], **changes)
+        return runner._launch_forward(plan).has_all_hidden
+
+    with captured(config) as (runner, _, _, launched):
+        assert has_all_hidden() != has_sampled_rows
+        assert not has_all_hidden(do_sample=False)
+        assert has_all_hidden(do_sample=False, targets=np.zeros(500, np.int32))
+        assert not launched
+
+
 @pytest.mark.parametrize(("max_model_len", "budget"), [(8192, 8192), (2048, 8192), (2048, 4000), (1000, 2500)])
 def test_the_warm_up_runs_a_step_that_is_too_large_for_a_graph_if_a_user_can(max_model_len, budget):
     runner, capacity = mock.Mock(), Capacity(100, 8, max_model_len, budget, max_num_seqs=16)
     WarmUp(runner, [], [], capacity, contextlib.nullcontext).compile_kernels(graph_tokens=2048)
     plans = [call.args[0] for call in runner.launch.call_args_list]
     assert 2048 < max(plan.shape.tokens for plan in plans) <= budget
+    assert all(len(chunk.targets) for plan in plans for chunk in plan.chunks), "so that the last layer runs in full"
     assert all(plan.max_seq_len <= max_model_len for plan in plans)

@@ -120,7 +120,7 @@ class Harness:
     def hidden(self, decode=(), prefill=(), padding=0):
         """Run one step, and return the hidden states of every token but the padding."""
         tokens, batch = self.schedule(decode, prefill, padding)
-        hidden = self.model.forward(tokens, batch, self.cache)
+        hidden = self.model.begin(tokens, batch, self.cache).finish()
         if self.drafter == "mtp":
             hidden = self.model.draft_layer.forward(tokens, DraftState(hidden, None), batch, self.cache).hidden
         assert hidden.isfinite().all()

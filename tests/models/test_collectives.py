@@ -56,7 +56,7 @@ def prefill_and_draft(folder, group):
         )
 
     with counting(HyperConnection), counting(ShiftedHyperConnection):
-        hidden = harness.model.forward(tokens, batch, harness.cache)[-1:]
+        hidden = harness.model.begin(tokens, batch, harness.cache).finish()[-1:]
     tokens, block = harness.schedule(prefill=[(0, TOKENS[:5])])
     drafts = harness.model.block_drafter.forward(tokens[:1], block.sub_batch(slice(0, 1)), harness.cache).hidden[:, 0]
     return harness.model.logits(torch.cat((hidden, drafts))), rows[0]

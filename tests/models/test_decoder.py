@@ -62,3 +62,12 @@ def test_finishing_a_few_rows_gives_their_bits_and_the_same_cache(checkpoint, ki
     expected = whole.hidden(prefill=prompts)[rows[:2]]
     assert torch.equal(few.model.begin(*few.schedule(prefill=prompts), few.cache).finish_rows(rows)[:2], expected)
     assert all(map(torch.equal, few.memory, whole.memory))
+
+
+@torch.inference_mode()
+def test_finishing_a_fork_leaves_the_pass_as_it_was(checkpoint):
+    harness, expected = Harness(checkpoint("v4")), Harness(checkpoint("v4")).hidden(prefill=[(0, TOKENS)])
+    forward = harness.model.begin(*harness.schedule(prefill=[(0, TOKENS)]), harness.cache)
+    forward.run_until(harness.model.num_layers - 1)
+    assert torch.equal(forward.fork().finish_rows(torch.tensor([7], dtype=torch.int32)), expected[7:8])
+    assert torch.equal(forward.finish(), expected)

@@ -41,7 +41,7 @@ def prefill(harness, chunks, first_needed):
         start = harness.lengths[0]
         tokens, batch = harness.schedule([(1, 5)], [(0, TOKENS[start : start + size])])
         distances = np.array([-1000, *(first_needed - np.arange(start, start + size))])
-        hidden = harness.model.forward(tokens, replace(batch, distances=distances), harness.cache)
+        hidden = harness.model.begin(tokens, replace(batch, distances=distances), harness.cache).finish()
     return harness.model.logits(hidden[-1:])
 
 
@@ -60,7 +60,7 @@ def prefill_on_dp_rank(group, folder, chunks_by_rank):
         start, size = harness.lengths[0], sizes[group.rank]
         tokens, batch = harness.schedule(prefill=[(0, TOKENS[start : start + size])])
         batch = replace(batch, dp_tokens=max(sizes), distances=FIRST_NEEDED - np.arange(start, start + size))
-        hidden = harness.model.forward(tokens, batch, harness.cache)
+        hidden = harness.model.begin(tokens, batch, harness.cache).finish()
     return harness.model.logits(hidden[-1:])
 
 
@@ -86,7 +86,7 @@ def test_the_tokens_between_two_windows_of_one_chunk_skip_and_both_windows_are_e
     tokens, batch = harness.schedule(prefill=[(0, TOKENS[:PROMPT])])
     batch = replace(batch, distances=needed_distances(plan, prepare_inputs(plan, (0, 0, -1))))
     with mock.patch.object(DecoderLayer, "__call__", autospec=True, side_effect=DecoderLayer.__call__) as run:
-        hidden = harness.model.forward(tokens, batch, harness.cache)
+        hidden = harness.model.begin(tokens, batch, harness.cache).finish()
     assert [len(call.args[1].values) for call in run.call_args_list[-3:]] == [1 + 4 * LOOKBACK, 1 + 2 * LOOKBACK, 1]
     assert torch.equal(harness.model.logits(hidden[-1:]), expected[:1])
     harness.lengths[0] = checkpoint  # as after a prefix hit there

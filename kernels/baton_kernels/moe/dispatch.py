@@ -52,7 +52,7 @@ def empty_top_k(
 
 @triton.jit
 def count_of(counts: tl.tensor, expert: tl.tensor) -> tl.tensor:
-    """The address of an expert's count. Atomics on one cache line take turns, so neighbours are in different lines."""
+    """The address of an expert's count. Atomics on one cache line serialize, so neighbours are in different lines."""
     return counts + (expert + 1) % LINE_WORDS * (NUM_COUNTERS // LINE_WORDS) + (expert + 1) // LINE_WORDS
 
 

@@ -101,7 +101,7 @@ class Decoder:
             for index, spec in enumerate(layers)
         ]
         self.head_input = layers[-1].residual.load(ctx, weights, "", "head")
-        # DP ranks would have to agree on the rows, and a selection belongs to the whole batch.
+        # DP ranks would have to agree on the number of rows, and an earlier layer's top-k is for the whole batch.
         self.can_finish_rows = ctx.groups.data.size == 1 and not self.layers[-1].attention.reuses_selection
         self.after_layer: Callable[[], None] = lambda: None
         self._mapped, self._sequence_parallel = weights.mapped, layers[0].residual.sequence_parallel
@@ -114,9 +114,6 @@ class Decoder:
         self, tokens: torch.Tensor, batch: Batch, cache: PagedCache, hidden_layers: Collection[int] = ()
     ) -> "DecoderPass":
         return DecoderPass(self, self._forward_context(tokens, batch, cache), hidden_layers)
-
-    def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
-        return self.begin(tokens, batch, cache).finish()
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.embedding.logits(hidden)
@@ -165,11 +162,12 @@ class DecoderPass:
             last.attention.write_kv(self._layer_input(last), self._step)
 
     def finish_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """The rows write their KV a second time, when they run the layer as a small batch."""
         self.run_until(self._model.num_layers - 1)
         last = self._model.layers[-1]
         x = self._layer_input(last)
         last.attention.write_kv(x, self._step)
-        self._step = replace(self._step, selections={})
+        self._step = replace(self._step, selections={})  # The last layer reads none, so they need no slicing.
         x = self._keep_rows(x, rows.clamp_min(0), distances=None)
         self._step.batch.positions.masked_fill_(rows < 0, -1)
         last(x, self._residual, self._step)

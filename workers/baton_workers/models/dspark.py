@@ -103,7 +103,8 @@ class DSparkDecoder(Decoder):
         skipping: LayerSkipping | None,
     ) -> None:
         super().__init__(layers, ctx, weights, skipping)
-        self.block_drafter, self.can_finish_rows = DSpark(spec, self, weights), False
+        self.block_drafter = DSpark(spec, self, weights)
+        self.can_finish_rows = False  # V4's drafter reads the last layer's output for every token.
 
     def begin(
         self, tokens: torch.Tensor, batch: Batch, cache: PagedCache, hidden_layers: Collection[int] = ()

@@ -78,16 +78,16 @@ class ResumableForward(Protocol):
         """Make the current stream wait for the pass's work on other streams, as it must before a pause."""
 
     def finish(self) -> torch.Tensor:
-        """Run the remaining layers and the final norm, and return what `Model.forward` does."""
+        """Run the remaining layers and the final norm, and return the final hidden states [tokens, hidden].
+
+        With `Batch.distances`, only the tokens whose whole window is needed have meaningful ones.
+        """
 
     def finish_kv(self) -> None:
         """Run only as much of the remaining layers as it takes to write their KV cache."""
 
     def finish_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        """`finish()[rows]`, for which the other tokens only write the last layer's KV. A row of -1 is padding.
-
-        It needs `Model.can_finish_rows`.
-        """
+        """`finish()[rows]`, for which the other tokens only write the last layer's KV. A row of -1 is padding."""
 
     def fork(self) -> "ResumableForward":
         """A copy that shares the activations, so that a CUDA graph can capture another way to finish."""
@@ -95,7 +95,7 @@ class ResumableForward(Protocol):
 
 class Model(Protocol):
     backends: dict[str, str]  # the name of the backend that runs each operation
-    can_finish_rows: bool
+    can_finish_rows: bool  # whether `ResumableForward.finish_rows` works for this model and its parallel layout
     after_layer: Callable[[], None]  # the engine's heartbeat, so that a slow step is not mistaken for a hung one
 
     @property
@@ -107,13 +107,9 @@ class Model(Protocol):
     def begin(
         self, tokens: torch.Tensor, batch: Batch, cache: PagedCache, hidden_layers: Collection[int] = ()
     ) -> ResumableForward:
-        """Embed the tokens, but run no layer yet. `hidden_layers` selects `ResumableForward.hidden_states`."""
+        """Embed the int32 `tokens`, but run no layer yet. `hidden_layers` selects `ResumableForward.hidden_states`.
 
-    def forward(self, tokens: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
-        """Write the KV cache of the int32 `tokens`, and return their final hidden states [tokens, hidden].
-
-        A batch without prefill spans can be captured in a CUDA graph. No batch synchronizes with the device. With
-        `Batch.distances`, only the tokens whose whole window is needed have meaningful hidden states.
+        A batch without prefill spans can be captured in a CUDA graph. No batch synchronizes with the device.
         """
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -51,10 +51,10 @@ class FusedLinear:
         return self._by_name(self.gemm.linear_partials(x, [weight for weight, _ in self.gemms]))
 
     def gathered_partials(self, x: Activations, layout: ResidualLayout) -> dict[str, torch.Tensor]:
-        """`partials` for all tokens, from this rank's rows in `layout`. They are summed before they are gathered."""
+        """`partials` for all tokens, from this rank's rows in `layout`. Gathered results have a single split."""
         if not isinstance(layout, SequenceParallelLayout):
             return self.partials(x)
-        with_dtypes = zip(self.gemms, (x.values.dtype, torch.float32), strict=False)
+        with_dtypes = zip(self.gemms, (x.values.dtype, torch.float32), strict=False)  # as in `linear_partials`
         results = [self.gemm.linear(x, weight, dtype) for (weight, _), dtype in with_dtypes]
         return self._by_name([layout.gather(result)[None] for result in results])
 

@@ -84,8 +84,8 @@ class CudaGraphRunner(Generic[T]):
         DP ranks pass the same `min_batch_size`, so that they replay graphs whose collectives have the same shapes.
         """
         captured = self._load_inputs(vectors, tensors, min_batch_size, patch)
-        for piece in captured.pieces:
-            piece.replay()
+        (graph,) = captured.pieces  # A piecewise graph needs `replay_by_piece`.
+        graph.replay()
         return captured.output
 
     def run_eagerly(

@@ -50,8 +50,8 @@ class ForwardPass(NamedTuple):
     dp_metadata: DPMetadata  # without data parallelism, it describes this rank's plan alone
     batch_metadata: BatchMetadata
     allows_graphs: bool
-    hidden: torch.Tensor  # [tokens, hidden], or only the rows of `inputs.sample_indices` unless `has_all_hidden`
-    has_all_hidden: bool
+    hidden: torch.Tensor
+    has_all_hidden: bool  # whether `hidden` has a row for every token, or only for those of `inputs.sample_indices`
     positions: torch.Tensor  # int32 [tokens]
     decode_layout: DecodeLayout | None = None
 

@@ -29,7 +29,9 @@ from baton_workers.runner.slot_state import SlotState
 from baton_workers.runner.tables import PageTables
 
 MAX_SAMPLED_ROWS = 32  # A prefill step that samples more tokens than this runs its last layer for all tokens.
-SAMPLED_ROWS, ALL_ROWS = 0, -1  # The variants of a piecewise graph's last layer. A drafter needs only the second.
+# The indices of a piecewise graph's variants, which differ in the tokens that run the last layer. The first has no such
+# tokens unless the model `can_finish_rows`. With a drafter, only the last variant is captured.
+SAMPLED_ROWS_VARIANT, ALL_ROWS_VARIANT = 0, -1
 
 
 class ModelOutput(NamedTuple):
@@ -46,6 +48,7 @@ class SamplerOutput(NamedTuple):
 
 
 def _finish(layers: ResumableForward, positions: torch.Tensor, rows: torch.Tensor | None) -> ModelOutput:
+    """`rows` are the tokens that run the last layer (vLLM's `logits_indices`). None stands for all of them."""
     if rows is None:
         return ModelOutput(layers.finish(), True, positions)
     if len(rows):
@@ -76,8 +79,8 @@ class ModelRunner:
         self._forward_graphs = CudaGraphRunner(self._run_model, state.padding_input, state.device)
         variants = 1 if drafter else 2
         self._layer_graphs = PiecewiseGraphRunner(self._capture_layers, variants, state.padding_input, state.device)
-        max_rows = min(MAX_SAMPLED_ROWS, capacity.max_num_seqs) if model.can_finish_rows else 0
-        self._graph_rows = torch.full((max_rows,), -1, dtype=torch.int32, device=state.device)  # of SAMPLED_ROWS
+        self._max_rows = min(MAX_SAMPLED_ROWS, capacity.max_num_seqs) if model.can_finish_rows else 0
+        self._graph_rows = torch.full((self._max_rows,), -1, dtype=torch.int32, device=state.device)
         self._sampler_graphs = CudaGraphRunner(self._run_sampler, state.padding_input, state.device)
         self._has_prefill_graphs = False
         self._num_top_logprobs: list[int | None] = [None] * capacity.max_num_seqs  # by slot; None wants no logprobs
@@ -205,17 +208,17 @@ class ModelRunner:
         """The tokens that must run the last layer, or None for all. The others only write its KV."""
         if self._drafter or any(len(chunk.targets) for chunk in plan.chunks):
             return None
-        has_few_samples = 0 < len(inputs.sample_indices) <= len(self._graph_rows)
-        if dp.needs_hidden_states and not (has_few_samples and inputs.num_tokens > MAX_UNPAUSED_TOKENS):
-            return None
-        return upload(self._device, inputs.sample_indices)[0]
+        nothing_is_sampled = not dp.needs_hidden_states  # on any DP rank
+        # A short step would gain too little to pay for the extra launches.
+        few_are_sampled = 0 < len(inputs.sample_indices) <= self._max_rows and inputs.num_tokens > MAX_UNPAUSED_TOKENS
+        return upload(self._device, inputs.sample_indices)[0] if nothing_is_sampled or few_are_sampled else None
 
     def _replay_layers(
         self, inputs: StepInputs, dp: DPMetadata, rows: torch.Tensor | None, patch: torch.Tensor | None = None
     ) -> Iterator[ModelOutput | None]:
         if rows is not None:
             self._graph_rows.fill_(-1)[: len(rows)] = rows
-        variant = ALL_ROWS if rows is None else SAMPLED_ROWS
+        variant = ALL_ROWS_VARIANT if rows is None else SAMPLED_ROWS_VARIANT
         return self._layer_graphs.replay_by_piece(inputs.vectors, variant, dp.tokens, patch)
 
     def _run_layers(

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -36,18 +37,19 @@ class WarmUp:
         Capturing the CUDA graphs compiled the kernels of steps of up to `graph_tokens` tokens, so those need no run.
         """
         max_model_len, budget = self._capacity.max_model_len, self._capacity.max_num_batched_tokens
+        run_chunk = partial(self.run_chunk, prompt_logprobs=True)  # Otherwise most tokens would skip the last layer.
         largest = min(budget, max_model_len)
         if largest <= graph_tokens:  # Only a step of several prompts can be too large for a graph.
             prompts = min(ceil_div(budget, largest), self._capacity.max_num_seqs)
-            self.run_chunk(0, min(largest, budget // prompts), prompts)
+            run_chunk(0, min(largest, budget // prompts), prompts)
             return
         # With a small token budget, only a prompt's second chunk is long enough to use masked attention.
-        self.run_chunk(min(largest, max_model_len - largest), largest)
+        run_chunk(min(largest, max_model_len - largest), largest)
         for count in (largest, *(count for count in WARM_UP_TOKENS if graph_tokens <= count < largest)):
             if count == graph_tokens:
                 count += 1  # the smallest step that runs eagerly
-            self.run_chunk(0, count)
-            self.run_chunk(max_model_len - count, count)
+            run_chunk(0, count)
+            run_chunk(max_model_len - count, count)
 
     def measure_graphs(self, graph_tokens: int) -> GraphCost:
         def time_chunk(start: int, count: int) -> float:
@@ -55,7 +57,7 @@ class WarmUp:
 
         return GraphCost.measure(graph_tokens, self._capacity.max_model_len, time_chunk)
 
-    def run_chunk(self, start: int, count: int, prompts: int = 1) -> float:
+    def run_chunk(self, start: int, count: int, prompts: int = 1, prompt_logprobs: bool = False) -> float:
         """Run `count` tokens of each prompt from position `start`, and return how many seconds the step took."""
         capacity, pages = self._capacity, []
         for pool, spare_page in zip(self._pools, self._spare_pages, strict=True):
@@ -67,7 +69,7 @@ class WarmUp:
             sequence = NewSequence(slot, capacity.max_model_len, prompt, 1, sampling, 1, [], 0, constrained=True)
             plan.new_sequences.append(sequence)
             plan.new_pages.append((slot, pages))
-            plan.chunks.append(Chunk(slot, start, tokens, True, 0, NO_TOKENS))
+            plan.chunks.append(Chunk(slot, start, tokens, True, 0, tokens[:1] if prompt_logprobs else NO_TOKENS))
         with self._exclusive():
             started = time.perf_counter()
             self._runner.launch(plan)

@@ -106,6 +106,8 @@ class CompressedOps(Protocol):
     ) -> tuple[torch.Tensor, IndexerQueries | None]:  # fmt: skip
         """Apply the queries' norm, if any, and RoPE to each head of `q` [tokens, heads, dim], and RoPE to `index.q`.
 
+        The indexer's queries are returned only for the tokens that `index` has.
+
         Each token that ends a group also writes the group's entry: the sum of its values, weighted in each channel by a
         softmax of the gates, with RMSNorm and with RoPE at the position of the group's first token.
         """

@@ -115,7 +115,7 @@ def write_kv(
 
 @triton.jit
 def _load_pages(state: PagedArg, sequence: tl.tensor, first: tl.tensor) -> tl.tuple:
-    """The pages of the first and the last of COMPRESS_ROWS rows. A lookup for every row would run one after another."""
+    """The pages of the first and the last of COMPRESS_ROWS rows. With a lookup per row, ptxas serializes them."""
     first_page = tl.load(table_entry(state, sequence, tl.maximum(first, 0)))
     return first_page, tl.load(table_entry(state, sequence, first + COMPRESS_ROWS - 1))
 

@@ -19,7 +19,10 @@ class AttentionLayer(Protocol):
     reuses_selection: bool  # whether it may read `step.selections` of an earlier layer
 
     def __call__(self, x: Activations, step: ForwardContext) -> torch.Tensor:
-        """Write the step's KV cache and attend. `x` and the output have this rank's rows in `step.layout`."""
+        """Write the step's KV cache and attend. `x` and the output have this rank's rows in `step.layout`.
+
+        Only V4's and V4.1's attention supports a sequence-parallel layout.
+        """
 
     def write_kv(self, x: Activations, step: ForwardContext) -> object:
         """Only write the KV cache."""

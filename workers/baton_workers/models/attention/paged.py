@@ -121,7 +121,7 @@ class PagedAttentionLayer(ABC):
                 outputs.append(self.project_values(attend(absorbed, cache, route.batch, selections.get(index))))
         heads = outputs[0] if len(outputs) == 1 else Activations(torch.cat([output.values for output in outputs]))
         out = self.ctx.gemm.linear(heads, self.o_proj)
-        return step.layout.reduce(out) if self.shards_heads else step.layout.scatter(out)
+        return step.layout.reduce(out) if self.shards_heads else out
 
     def routes(self, step: ForwardContext) -> list[AttentionRoute]:
         """The step's routes. The first layer computes them for all layers that share its backends."""
