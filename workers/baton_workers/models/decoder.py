@@ -174,7 +174,7 @@ class DecoderPass:
         return self._model.head_input(self._residual).values
 
     def fork(self) -> "DecoderPass":
-        """What the copy computes or caches from here on must not reach this pass."""
+        """The copy has its own per-step caches, since a graph must not read what only another graph computes."""
         other, step = copy.copy(self), self._step
         other._step = replace(step, batch=replace(step.batch), routes={}, selections=dict(step.selections))
         other._residual, other._embeddings = replace(self._residual), dict(self._embeddings)

@@ -90,7 +90,10 @@ class ResumableForward(Protocol):
         """`finish()[rows]`, for which the other tokens only write the last layer's KV. A row of -1 is padding."""
 
     def fork(self) -> "ResumableForward":
-        """A copy that shares the activations, so that a CUDA graph can capture another way to finish."""
+        """A copy that shares the activations, so that a CUDA graph can capture another way to finish.
+
+        Pre-norm updates the residual stream in place, so only one of the two may execute on a step's data.
+        """
 
 
 class Model(Protocol):

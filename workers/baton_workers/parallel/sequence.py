@@ -57,9 +57,7 @@ class SequenceParallelLayout(ResidualLayout):
         return self.group.all_gather_rows(rows)[: self.tokens]
 
     def gather_rows(self, own: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        """A few rows are all-reduced, which moves fewer bytes. One rank has each of them, and the others add zeros."""
-        if 2 * len(indices) > self.tokens:
-            return self.gather(own).index_select(0, indices)
+        """Only the wanted rows cross the ranks. One rank has each of them, and the others add zeros."""
         rows = own.index_select(0, indices % len(own))
         is_others = indices // len(own) != self.group.rank
         return self.group.all_reduce(rows.masked_fill_(is_others.view(-1, *[1] * (own.dim() - 1)), 0))

@@ -35,7 +35,8 @@ MAX_DIM = 512
 MAX_SPLITS = 16
 HEAD_BLOCK = 16
 SMALL_QUERY_VALUES, LARGE_QUERY_VALUES = 2048, 4096  # per CTA, in a small step and in a large one
-WARPS, OVERLAP_WARPS = 4, 2  # per CTA of `prepare_queries`, and of its launch for many overlapping groups
+WARPS = 4  # per CTA of `prepare_queries`
+SHORT_GROUP_WARPS = 2  # the same in a large step's launch of the compressors at ratio 4, which pool only 8 tokens
 MERGE_HEADS = 4  # per CTA when there is one split; with one head each, launching the CTAs is the bottleneck
 TILE_ROWS = 64  # for fp8 rows; wider rows get proportionally fewer
 
@@ -116,7 +117,7 @@ class TritonCompressed:
     ) -> tuple[torch.Tensor, IndexerQueries | None]:  # fmt: skip
         compressors, no_heads = tuple(map(_compress_arg, compressions)), q[:, :0]
         if compressors and len(batch) > self.max_small_batch:  # They need many registers, and so their own launch.
-            warps = OVERLAP_WARPS if compressions[0].compressor.overlaps else WARPS
+            warps = SHORT_GROUP_WARPS if compressions[0].compressor.overlaps else WARPS
             self._prepare(no_heads, window, None, compressors, batch, warps)
             compressors = ()
         if index and len(index.q) < len(batch):
